@@ -1,0 +1,106 @@
+"""Atomic writes, and the checked records that our files and settings are made of."""
+
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from retrace.errors import RetraceError, describe
+
+PathLike = str | os.PathLike[str]
+H = TypeVar("H", bound="Header")
+
+
+class Record(BaseModel):
+    """Frozen values, checked when built. Unknown fields and non-finite numbers are refused."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise RetraceError(f"bad {type(self).__name__}: {describe(error)}") from None
+
+
+class Header(Record):
+    """The description inside a stored file, which carries the file's format version."""
+
+    NEWEST_FORMAT: ClassVar[int] = 1
+    format_version: int = 1
+
+    @classmethod
+    def parse(cls: type[H], text: bytes | str, source: PathLike) -> H:
+        try:
+            values = json.loads(text)
+            version = values["format_version"]
+            if 1 <= version <= cls.NEWEST_FORMAT:
+                return cls(**values)
+        except (ValueError, KeyError, TypeError, RecursionError, RetraceError) as error:
+            raise RetraceError(f"{source} is damaged ({describe(error)}); make it again") from None
+        raise RetraceError(
+            f"{source} has format version {version}, and this release reads up to "
+            f"{cls.NEWEST_FORMAT}; upgrade retrace-nav"
+        )
+
+
+@contextmanager
+def atomic_path(path: PathLike, *, replace: bool = True) -> Iterator[Path]:
+    """Yield a scratch path to fill with a file or a folder. It becomes `path` whole or not at all.
+
+    A folder replaces only an empty one. With `replace=False` a file replaces nothing.
+    """
+    target = Path(os.path.realpath(path))  # Write through a link, not over it.
+    scratch = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        for written in (*scratch.glob("*"), scratch):
+            _sync(written)
+        if not replace:
+            refuse_existing(path)
+        os.replace(scratch, target)
+        _sync(target.parent)
+    except OSError as error:
+        raise RetraceError(f"cannot write {path}: {describe(error)}") from None
+    finally:
+        if scratch.is_dir():
+            shutil.rmtree(scratch)
+        elif scratch.exists():
+            scratch.unlink()
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise RetraceError(f"cannot write in the folder {path}: {describe(error)}") from None
+
+
+def refuse_existing(path: PathLike) -> None:
+    if os.path.exists(path):
+        raise RetraceError(
+            f"{path} already exists; choose another name, or replace it with --force "
+            "(overwrite=True in Python)"
+        )
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

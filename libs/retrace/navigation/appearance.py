@@ -1,0 +1,69 @@
+"""How alike two pictures look, with nothing learned: it holds up where simulation taught nothing.
+
+Tokens are centred and whitened by the route's own statistics, so that what the whole route shares
+counts for little. The score is their mean cosine under the best shift of the whole picture.
+"""
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from retrace.geometry import Array
+
+SHIFT_COLUMNS, SHIFT_ROWS = 3, 1
+STATISTICS_KEYFRAMES = 200
+CHUNK = 64
+# On a busy machine BLAS's threads wait on each other, and a tick takes a hundred times as long.
+_one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
+
+
+class Appearance:
+    @_one_thread
+    def __init__(self, keyframe_tokens: Array, grid: tuple[int, int]) -> None:
+        self._tokens = keyframe_tokens
+        sample = keyframe_tokens[:: 1 + len(keyframe_tokens) // STATISTICS_KEYFRAMES]
+        self._mean = sample.mean(0, dtype=np.float32)
+        rows = (sample - self._mean).reshape(-1, sample.shape[-1])
+        covariance = rows.T @ rows / len(rows)
+        damping = (0.3 * covariance.diagonal().mean() + 1) * np.eye(len(covariance))
+        self._metric = np.linalg.inv(covariance + damping).astype(np.float32)
+        self._scales = np.concatenate(
+            [
+                self._whiten(keyframe_tokens[start : start + CHUNK])[1]
+                for start in range(0, len(keyframe_tokens), CHUNK)
+            ]
+        )
+        self._across = _shifts(grid[0], SHIFT_COLUMNS, 0.7)
+        self._down = _shifts(grid[1], SHIFT_ROWS, 0.57)
+
+    @_one_thread
+    def scores(self, tokens: Array, keyframes: Array) -> Array:
+        """About 0.05 for another place, and 0.1 to 0.4 for the same one."""
+        query, scales = self._whiten(tokens)
+        rows, columns = self._down.shape[1], self._across.shape[1]
+        shifted = self._down @ (query * scales).reshape(rows, -1)
+        shifted = self._across[:, None] @ shifted.reshape(-1, columns, tokens.shape[-1])
+        queries = shifted.reshape(-1, tokens.size)
+        scores = []
+        for start in range(0, len(keyframes), CHUNK):
+            chunk = keyframes[start : start + CHUNK]
+            keys = self._tokens[chunk].astype(np.float32)
+            keys -= self._mean
+            keys *= self._scales[chunk]
+            scores.append((keys.reshape(len(chunk), -1) @ queries.T).max(1))
+        return np.concatenate(scores)
+
+    def _whiten(self, tokens: Array) -> tuple[Array, Array]:
+        """Centred tokens times the metric, and the inverse of their length under it."""
+        centred = tokens - self._mean
+        whitened = centred @ self._metric
+        return whitened, 1 / np.sqrt((whitened * centred).sum(-1, keepdims=True) + 1)
+
+
+def _shifts(cells: int, reach: int, blur: float) -> Array:
+    """Matrices that move an axis by each whole shift, a little blurred to allow for parallax."""
+    offsets = (
+        np.arange(cells)[:, None] - np.arange(cells) - np.arange(-reach, reach + 1)[:, None, None]
+    )
+    weights = np.exp(-0.5 * (offsets / blur) ** 2)
+    totals = weights.sum((1, 2), keepdims=True)
+    return np.asarray(weights / np.sqrt(totals * totals.max()), np.float32)

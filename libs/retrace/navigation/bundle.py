@@ -1,0 +1,118 @@
+"""A model on disk: a folder of ONNX graphs, their weights, and `bundle.json` that declares them.
+
+The graphs hold no weights. ONNX Runtime is given those at load, ours from the bundle and the
+encoder's from the hub, so a bundle is also a checkpoint and carries no one else's work.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from retrace.errors import RetraceError, describe
+from retrace.files import Header, PathLike, Record, atomic_path
+
+SHIPPED = Path(__file__).parent.parent / "shipped"
+MANIFEST_FILE = "bundle.json"
+WEIGHTS_FILE = "weights.safetensors"
+ENCODER_FILE = "encoder.safetensors"
+ENCODER_DIR_VARIABLE = "RETRACE_ENCODER_DIR"
+MAX_FILE_BYTES = 2**30
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+PolicyInput = Literal["tokens", "keyframe_tokens", "hfov_rad", "poses", "features"]
+
+
+class HubFile(Record):
+    repo: str
+    revision: str
+    file: FileName
+    sha256: Sha256
+
+
+class Manifest(Header):
+    architecture: str
+    encoder: HubFile
+    picture_px: tuple[PositiveInt, PositiveInt]  # Width and height of the encoder's input.
+    token_grid: tuple[PositiveInt, PositiveInt]  # Columns and rows.
+    window_m: Annotated[tuple[float, ...], Field(min_length=1)]  # Keyframes, by arc from the robot.
+    policy_inputs: tuple[PolicyInput, ...]
+    # Memory: each starts as zeros of this shape, and is replaced by the output `next_NAME`.
+    policy_state: dict[str, tuple[NonNegativeInt, ...]] = Field(default_factory=dict)
+    # By graph, the weights that it is given at load.
+    initialisers: dict[FileName, tuple[str, ...]] = Field(default_factory=dict)
+    sha256: dict[FileName, Sha256] = Field(default_factory=dict)
+
+
+class Bundle:
+    """A bundle's folder; by default the model that ships with Retrace."""
+
+    def __init__(self, model: PathLike | None = None) -> None:
+        self.folder = SHIPPED if model in (None, "default") else Path(model or "")
+        path = self.folder / MANIFEST_FILE
+        self.manifest = Manifest.parse(_read(path), path)
+
+    def read(self, name: str) -> bytes:
+        return _read(self.folder / name, self.manifest.sha256.get(name, "unlisted"))
+
+    def encoder_weights(self) -> bytes:
+        """From the bundle, or else a folder that the user names, or else the hub."""
+        source = self.manifest.encoder
+        if ENCODER_FILE in self.manifest.sha256:
+            path = self.folder / ENCODER_FILE
+        elif folder := os.environ.get(ENCODER_DIR_VARIABLE):
+            path = Path(folder) / source.file
+        else:
+            path = _download(source)
+        return _read(path, source.sha256)
+
+    def export(self, out: PathLike) -> Path:
+        """Write a copy that holds the encoder too, and so needs no network."""
+        files = {name: self.read(name) for name in self.manifest.sha256}
+        return write_bundle(out, self.manifest, files | {ENCODER_FILE: self.encoder_weights()})
+
+
+def write_bundle(out: PathLike, manifest: Manifest, files: dict[str, bytes]) -> Path:
+    folder = Path(out)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise RetraceError(f"{out} already exists; name a new or empty folder")
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    text = manifest.model_copy(update={"sha256": sums}).model_dump_json(indent=2) + "\n"
+    with atomic_path(folder) as scratch:
+        scratch.mkdir()
+        for name, data in (files | {MANIFEST_FILE: text.encode()}).items():
+            (scratch / name).write_bytes(data)
+    return folder
+
+
+def _read(path: Path, sha256: str | None = None) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise RetraceError(f"{path} is over the limit of {MAX_FILE_BYTES >> 30} GB for a model")
+        data = path.read_bytes()
+    except OSError as error:
+        raise RetraceError(
+            f"cannot read the model file {path} ({describe(error)}); a model is `default`, or a "
+            "folder that `retrace train` or `retrace export` wrote"
+        ) from None
+    if sha256 is not None and hashlib.sha256(data).hexdigest() != sha256:
+        raise RetraceError(f"{path} does not match its checksum; delete it and fetch it again")
+    return data
+
+
+def _download(source: HubFile) -> Path:
+    import huggingface_hub  # Slow to import, and an exported bundle does without it.
+
+    try:  # At a pinned revision, a cached file is returned without touching the network.
+        return Path(
+            huggingface_hub.hf_hub_download(source.repo, source.file, revision=source.revision)
+        )
+    except Exception as error:  # The hub's client passes on the errors of its transport.
+        raise RetraceError(
+            f"cannot fetch the encoder {source.repo} from huggingface.co ({describe(error)}); put "
+            f"its {source.file} in a folder and set {ENCODER_DIR_VARIABLE}, or use a bundle from "
+            "`retrace export`"
+        ) from None

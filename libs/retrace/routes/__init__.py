@@ -1,0 +1,1 @@
+"""Teaching: a recording becomes keyframes, and keyframes become a route file."""

@@ -1,0 +1,146 @@
+"""A taught route, and its file: a zip of `route.json` and one JPEG per keyframe."""
+
+import itertools
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from retrace.errors import RetraceError, describe
+from retrace.files import Header, PathLike, atomic_path
+from retrace.geometry import Array
+from retrace.routes import pictures
+from retrace.routes.keyframes import select_keyframes
+from retrace.routes.pictures import DEFAULT_HFOV_DEG, Lens
+from retrace.routes.recordings import Source, read_frames
+
+STORED_WIDTH_PX = 640
+MAX_KEYFRAMES = 100_000
+MAX_ENTRY_BYTES = 4 * 2**20
+
+
+class RouteCamera(Lens):
+    """The camera that taught a route, with the size of its upright pictures."""
+
+    width: PositiveInt
+    height: PositiveInt
+
+
+class RouteHeader(Header):
+    camera: RouteCamera
+    frames: PositiveInt
+    source_indices: tuple[NonNegativeInt, ...]
+
+    @model_validator(mode="after")
+    def _indices_rise(self) -> "RouteHeader":
+        if not 1 <= len(self.source_indices) <= MAX_KEYFRAMES:
+            raise ValueError(f"a route has 1 to {MAX_KEYFRAMES:,} keyframes")
+        if any(a >= b for a, b in itertools.pairwise((*self.source_indices, self.frames))):
+            raise ValueError("source_indices must rise, and stay below frames")
+        return self
+
+
+@dataclass(frozen=True)
+class Route:
+    """Keyframes in order. Pictures are the truth, so a route outlives any model."""
+
+    camera: RouteCamera
+    frames: int  # In the taught recording.
+    source_indices: tuple[int, ...] = field(repr=False)  # Each keyframe's place in the recording.
+    jpegs: tuple[bytes, ...] = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.jpegs)
+
+    def picture(self, keyframe: int) -> Array:
+        return pictures.decode(self.jpegs[keyframe], f"keyframe {keyframe} of the route")
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write one file, atomically. An existing one is replaced only with `overwrite`."""
+        header = RouteHeader(
+            camera=self.camera, frames=self.frames, source_indices=self.source_indices
+        )
+        with atomic_path(path, replace=overwrite) as scratch, zipfile.ZipFile(scratch, "w") as file:
+            # A bare ZipInfo has a fixed date, so the same route gives the same bytes.
+            file.writestr(zipfile.ZipInfo("route.json"), header.model_dump_json())
+            for keyframe, jpeg in enumerate(self.jpegs):
+                file.writestr(zipfile.ZipInfo(_entry_name(keyframe)), jpeg)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Route":
+        """Read a route. The zip's checksums catch damage in every entry."""
+        try:
+            with zipfile.ZipFile(path) as file:
+                header = RouteHeader.parse(_read(file, "route.json"), path)
+                names = map(_entry_name, range(len(header.source_indices)))
+                jpegs = tuple(_read(file, name) for name in names)
+        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+            raise RetraceError(
+                f"cannot read the route {path} ({describe(error)}); `retrace teach` makes one"
+            ) from None
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            OSError,
+            EOFError,
+            KeyError,
+            ValueError,
+            RuntimeError,
+        ) as error:
+            raise RetraceError(
+                f"{path} is truncated, damaged or not a route ({describe(error)}); "
+                "copy it again, or teach it again"
+            ) from None
+        return cls(header.camera, header.frames, header.source_indices, jpegs)
+
+
+def teach(source: Source, hfov_deg: float = DEFAULT_HFOV_DEG, *, progress: bool = False) -> Route:
+    """Make a route from a folder of pictures, or from an iterable of RGB uint8 arrays."""
+    lens = Lens(hfov_deg=hfov_deg)
+    frames = _OneCamera(read_frames(source, progress=progress))
+    indices: list[int] = []
+    jpegs: list[bytes] = []
+    for index, rgb in select_keyframes(frames):
+        if len(jpegs) == MAX_KEYFRAMES:
+            raise RetraceError(f"over {MAX_KEYFRAMES:,} keyframes; teach the route in parts")
+        indices.append(index)
+        jpegs.append(pictures.to_jpeg(pictures.at_most(rgb, STORED_WIDTH_PX)))
+    camera = RouteCamera(hfov_deg=lens.hfov_deg, width=frames.width, height=frames.height)
+    return Route(camera, frames.count, tuple(indices), tuple(jpegs))
+
+
+@dataclass
+class _OneCamera:
+    """Counts frames as they pass, and holds them to the shape of the first."""
+
+    frames: Iterable[Array]
+    count: int = 0
+    width: int = 0
+    height: int = 0
+
+    def __iter__(self) -> Iterator[Array]:
+        for rgb in self.frames:
+            height, width = rgb.shape[:2]
+            if self.count == 0:
+                self.width, self.height = width, height
+            if abs(width * self.height / (height * self.width) - 1) > 0.02:
+                raise RetraceError(
+                    f"frame {self.count} is {width}x{height} but the first is {self.width}x"
+                    f"{self.height}; a route needs one camera, so remove stray pictures"
+                )
+            self.count += 1
+            yield rgb
+
+
+def _entry_name(keyframe: int) -> str:
+    return f"keyframes/{keyframe:06d}.jpg"
+
+
+def _read(file: zipfile.ZipFile, name: str) -> bytes:
+    entry = file.getinfo(name)
+    # JPEGs hardly deflate, so the second limit stops only a file that was built to swell.
+    if entry.file_size > min(MAX_ENTRY_BYTES, 100 * entry.compress_size):
+        raise ValueError(f"{name} unpacks to {entry.file_size:,} bytes")
+    return file.read(entry)

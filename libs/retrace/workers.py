@@ -1,0 +1,58 @@
+"""Running simulator jobs on every core."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
+
+import cv2
+from threadpoolctl import threadpool_limits
+
+from retrace.errors import RetraceError
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def run_jobs(
+    work: Callable[[Job], Result], jobs: Sequence[Job], workers: int | None = None
+) -> Iterator[Result]:
+    """Yield results in order. Workers are spawned, as a GL context does not survive a fork."""
+    if workers is not None and workers < 0:
+        raise RetraceError(f"workers is {workers}; give 1 or more, or 0 for one a core")
+    count = min(workers or core_count(), len(jobs))
+    if count <= 1:
+        yield from map(work, jobs)
+        return
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        yield from pool.map(work, jobs)
+    except BrokenProcessPool:
+        raise RetraceError(
+            "a worker process died. If memory ran out, lower --workers; a script must call this "
+            'under `if __name__ == "__main__":`'
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback.
+    cv2.setNumThreads(1)
+    threadpool_limits(1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """A parent that is killed outright cannot stop its workers, so they watch for it."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
