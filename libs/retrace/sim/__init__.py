@@ -1,0 +1,1 @@
+"""The simulator: scenes, rendering, planning, motion and the oracle. Metres, z up, floor at 0."""

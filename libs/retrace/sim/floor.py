@@ -1,0 +1,127 @@
+"""The floor map: how far each spot is from the nearest obstacle or edge."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from retrace.errors import RetraceError
+from retrace.geometry import Array
+
+CELL_M = 0.025
+MAX_CELLS_A_SIDE = 4000  # Past 100 m, cells grow instead.
+MAX_SIDE_M = 400.0
+MIN_FLOOR_M2 = 2.0
+STEP_M = 0.05  # Carpets and sills up to this height are floor.
+
+
+@dataclass(frozen=True)
+class FloorMap:
+    clearance_m: Array  # Indexed [y, x]; 0 in obstacles and off the floor.
+    origin_m: Array  # The centre of cell [0, 0].
+    cell_m: float
+
+    def clearance_at(self, points_m: Array) -> Array:
+        """Takes points or poses. The map's rim is never free, so all beyond it reads 0."""
+        cells = np.rint((points_m[..., :2] - self.origin_m) / self.cell_m).astype(np.intp)
+        cells = np.minimum(np.maximum(cells, 0), np.array(self.clearance_m.shape[::-1]) - 1)
+        return np.asarray(self.clearance_m[cells[..., 1], cells[..., 0]])
+
+
+def floor_height_m(corners: Array) -> float:
+    """The lowest wide, level surface of the building. `corners` is (T, 3, 3), z up."""
+    corners = _main_island(corners)
+    heights_cm, level = np.unique(np.rint(100 * corners[:, :, 2].mean(1)), return_inverse=True)
+    running_m2 = np.concatenate([[0], np.cumsum(np.bincount(level, _level_areas_m2(corners)))])
+    # A scanned floor is not flat, so each level also counts what lies within 2 cm.
+    near_m2 = (
+        running_m2[np.searchsorted(heights_cm, heights_cm + 2, side="right")]
+        - running_m2[np.searchsorted(heights_cm, heights_cm - 2)]
+    )
+    wide_cm = heights_cm[near_m2 >= max(MIN_FLOOR_M2, 0.3 * near_m2.max())]
+    if len(wide_cm):
+        height_m = (
+            wide_cm[wide_cm <= wide_cm[0] + 50].max() / 100
+        )  # A slab's top, not its underside.
+        if corners[:, :, 2].max() > height_m + 0.2:  # Or else it is a roof.
+            return float(height_m)
+    raise RetraceError(
+        f"no floor: it has no level surface of {MIN_FLOOR_M2:g} square metres with anything "
+        "standing on it; give a scene in metres with Y up"
+    )
+
+
+def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
+    """Map a scene whose floor is at z = 0. What overhangs above the robot is no obstacle."""
+    on_floor = (np.abs(corners[:, :, 2]).max(1) <= STEP_M) & (_level_areas_m2(corners) > 0)
+    if not on_floor.any():
+        raise RetraceError(
+            "no floor: nothing level lies at its height; give a scene with a flat floor"
+        )
+    floor = _main_island(corners[on_floor])[:, :, :2]
+    low, high = floor.min((0, 1)), floor.max((0, 1))
+    side_m = float((high - low).max())
+    if side_m > MAX_SIDE_M:
+        raise RetraceError(
+            f"the floor is {side_m:.0f} m across, over the limit of {MAX_SIDE_M:.0f}; "
+            "give a scene in metres"
+        )
+    cell_m = max(CELL_M, side_m / MAX_CELLS_A_SIDE)
+    origin_m = low - 2 * cell_m
+    free = np.zeros(np.ceil((high - origin_m) / cell_m).astype(int)[::-1] + 3, np.uint8)
+    _fill(free, (floor - origin_m) / cell_m, 1)
+    _fill(free, (_slice(corners, STEP_M, robot_height_m) - origin_m) / cell_m, 0)
+    clearance_m = cv2.distanceTransform(free, cv2.DIST_L2, cv2.DIST_MASK_PRECISE) * cell_m
+    return FloorMap(clearance_m, origin_m, cell_m)
+
+
+def _area_vectors_m2(corners: Array) -> Array:
+    return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2
+
+
+def _level_areas_m2(corners: Array) -> Array:
+    """Each triangle's area if it is level, or else 0."""
+    vectors_m2 = _area_vectors_m2(corners)
+    areas_m2 = np.linalg.norm(vectors_m2, axis=1)
+    return np.where(np.abs(vectors_m2[:, 2]) > 0.95 * areas_m2, areas_m2, 0.0)
+
+
+def _main_island(corners: Array) -> Array:
+    """Drop what stands apart from the largest piece: a stray object must not stretch the map."""
+    while True:
+        low, high = corners[:, :, :2].min((0, 1)), corners[:, :, :2].max((0, 1))
+        cells = (corners[:, :, :2] - low) / max(0.5, (high - low).max() / 255)
+        covered = np.zeros((257, 257), np.uint8)
+        _fill(covered, cells, 1)
+        _, labels = cv2.connectedComponents(cv2.dilate(covered, np.ones((3, 3), np.uint8)))
+        island = labels[tuple(np.rint(cells[:, 0, ::-1]).astype(int).T)]
+        areas_m2 = np.linalg.norm(_area_vectors_m2(corners), axis=1) + 1e-9
+        kept = island == np.bincount(island, areas_m2).argmax()
+        if kept.all():
+            return corners
+        corners = corners[kept]
+
+
+def _slice(corners: Array, low_m: float, high_m: float) -> Array:
+    """The outline from above of each triangle's part between two heights, shape (T, 6, 2)."""
+    starts = corners[(corners[:, :, 2].max(1) > low_m) & (corners[:, :, 2].min(1) < high_m)]
+    edges = np.roll(starts, -1, axis=1) - starts
+    rise_m = np.where(np.abs(edges[..., 2:]) < 1e-9, 1e-9, edges[..., 2:])
+    crossings = np.sort((np.array([low_m, high_m]) - starts[..., 2:]) / rise_m, axis=-1)
+    inside = (crossings[..., 0] <= 1) & (crossings[..., 1] >= 0)
+    ends = starts[:, :, None, :2] + crossings.clip(0, 1)[..., None] * edges[:, :, None, :2]
+    # At most one edge misses the slice. It repeats the point before it.
+    before = np.roll(ends, 1, axis=1)[:, :, 1:]
+    return np.where(inside[..., None, None], ends, before).reshape(-1, 6, 2)
+
+
+def _fill(grid: Array, polygons: Array, value: int) -> None:
+    """Paint convex polygons with their outlines, so that a wall of no thickness still shows."""
+    size = np.array(grid.shape[::-1])
+    polygons = polygons[((polygons.max(1) >= 0) & (polygons.min(1) <= size)).all(1)]
+    cells = np.rint(polygons.clip(-30_000, 30_000)).astype(np.int32)
+    # Most of a detailed mesh's triangles fall in one cell, and need no call of their own.
+    dots = (cells == cells[:, :1]).all((1, 2)) & (cells[:, 0] < size).all(1)
+    grid[cells[dots, 0, 1], cells[dots, 0, 0]] = value
+    for polygon in cells[~dots]:
+        cv2.fillConvexPoly(grid, polygon, (value,))

@@ -1,0 +1,71 @@
+"""Geodesic paths that keep a given distance from every obstacle."""
+
+import cv2
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import dijkstra
+
+from retrace.errors import RetraceError
+from retrace.geometry import Array
+from retrace.sim.floor import FloorMap
+
+NODE_SPACING_M = 0.1
+
+
+class Planner:
+    """Dijkstra on a grid, then pulled straight. It keeps to the largest piece of floor."""
+
+    def __init__(self, floor: FloorMap, clearance_m: float) -> None:
+        self._floor, self._clearance_m = floor, clearance_m
+        stride = max(1, round(NODE_SPACING_M / floor.cell_m))
+        free = floor.clearance_m[::stride, ::stride] >= clearance_m
+        count, labels, stats, _ = cv2.connectedComponentsWithStats(free.astype(np.uint8))
+        if count < 2:
+            raise RetraceError(
+                f"no floor with {clearance_m:.2f} m free all round; "
+                "give a scene in metres with Y up"
+            )
+        rows, columns = np.nonzero(labels == 1 + stats[1:, cv2.CC_STAT_AREA].argmax())
+        spacing_m = stride * floor.cell_m
+        self._points_m = floor.origin_m + spacing_m * np.column_stack([columns, rows])
+        node_at = np.full(np.add(free.shape, 1), -1, np.int32)  # The extra row and column stay -1.
+        node_at[rows, columns] = np.arange(len(rows))
+        moves = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y])
+        neighbours = node_at[rows[:, None] + moves[:, 0], columns[:, None] + moves[:, 1]]
+        linked = neighbours >= 0
+        costs_m = np.broadcast_to(spacing_m * np.hypot(*moves.T), linked.shape)[linked]
+        starts = np.concatenate([[0], linked.sum(1).cumsum()]).astype(np.int32)
+        self._graph = csr_array((costs_m, neighbours[linked], starts), shape=(len(rows),) * 2)
+
+    def random_path(
+        self, rng: np.random.Generator, length_m: tuple[float, float], legs: int = 1
+    ) -> Array | None:
+        """Corners (N, 2) of the shortest path between two random places, if one is that long.
+
+        With more legs it goes by way of other random places, as people do.
+        """
+        start = int(rng.integers(len(self._points_m)))
+        corners_m: list[Array] = []
+        for _ in range(legs):
+            distances_m, before = dijkstra(
+                self._graph, indices=start, limit=length_m[1] / legs, return_predecessors=True
+            )
+            reached = np.flatnonzero(np.isfinite(distances_m) & (distances_m >= length_m[0] / legs))
+            if not len(reached):
+                return None
+            nodes = [rng.choice(reached)]
+            while nodes[-1] != start:
+                nodes.append(before[nodes[-1]])
+            corners_m.append(self._straighten(self._points_m[nodes[::-1]])[bool(corners_m) :])
+            start = nodes[0]
+        return np.concatenate(corners_m)
+
+    def _straighten(self, points_m: Array) -> Array:
+        corners = [0]
+        while (here := corners[-1]) < len(points_m) - 1:
+            ahead_m = points_m[here + 1 :] - points_m[here]
+            shares = np.linspace(0, 1, 2 * len(ahead_m) + 1)[:, None, None]
+            clearance_m = self._floor.clearance_at(points_m[here] + shares * ahead_m).min(0)
+            in_sight = np.flatnonzero(clearance_m >= self._clearance_m - self._floor.cell_m)
+            corners.append(here + 1 + int(in_sight.max(initial=0)))
+        return points_m[corners]

@@ -1,0 +1,73 @@
+"""The seam between a simulator and the rest: a scene gives a floor map and pictures."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from retrace.geometry import Array
+from retrace.sim.floor import FloorMap
+
+
+@dataclass(frozen=True)
+class Camera:
+    """A pinhole above the robot's centre, looking forward."""
+
+    hfov_deg: float = 110.0
+    height_m: float = 0.45
+    pitch_deg: float = 0.0  # Positive looks up.
+    width_px: int = 320
+    height_px: int = 180
+
+
+@dataclass(frozen=True)
+class Lighting:
+    """Light that suits any scene: ambient, one direction, and pools of light and shade."""
+
+    gain_rgb: tuple[float, ...] = (1.0, 1.0, 1.0)
+    ambient: float = 0.6  # The share that comes from every side.
+    toward_sun: tuple[float, ...] = (0.48, 0.31, 0.82)
+    pool_depth: float = 0.0  # 0 lights every place alike.
+    pool_sharpness: float = 0.5  # About 0.5 for lamps, and 10 for sunlight with shadows.
+    pool_waves: tuple[float, ...] = (0.0,) * 8  # Two plane waves: rad/m in x, y, z, and phase.
+    sky_rgb: tuple[float, ...] = (0.7, 0.78, 0.88)
+
+    @classmethod
+    def random(cls, rng: np.random.Generator) -> "Lighting":
+        sun = rng.normal(size=3) + np.array([0, 0, 0.8])
+        waves = rng.normal(size=(2, 4)) * (0.9, 0.9, 0.6, 9)
+        return cls(
+            gain_rgb=tuple(rng.uniform(0.75, 1.2) * rng.uniform(0.92, 1.08, 3)),
+            ambient=rng.uniform(0.35, 0.85),
+            toward_sun=tuple(sun / np.linalg.norm(sun)),
+            pool_depth=rng.uniform(0.05, 0.45) * (rng.random() < 0.65),
+            pool_sharpness=0.5 if rng.random() < 0.8 else 10.0,
+            pool_waves=tuple(waves.ravel()),
+            sky_rgb=tuple(rng.uniform(0.05, 0.95) * rng.uniform(0.85, 1.1, 3)),
+        )
+
+    def later(self, rng: np.random.Generator) -> "Lighting":
+        """The same lamps at another hour: another brightness and tint."""
+        change = rng.uniform(0.7, 1.2) * rng.uniform(0.93, 1.07, 3)
+        return replace(self, gain_rgb=tuple(change * self.gain_rgb))
+
+
+class Scene(Protocol):
+    """One floor of one building. Use it only from the thread that opened it.
+
+    Planning, motion, collisions and the oracle need nothing but the floor map, so another back end
+    (Habitat: its navmesh seen from above, and its two sensors) has only these methods to write.
+    """
+
+    def floor_map(self, robot_height_m: float) -> FloorMap:
+        """Where a robot of this height can stand."""
+
+    def render(self, world_from_base: Array, camera: Camera, lighting: Lighting) -> Array:
+        """RGB uint8, (height, width, 3). A back end with baked light may ignore `lighting`."""
+
+    def render_with_depth(
+        self, world_from_base: Array, camera: Camera, lighting: Lighting
+    ) -> tuple[Array, Array]:
+        """The picture, and metres along the optical axis (float32; 0 where nothing is hit)."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Generated worlds: the same seed always gives the same furnished building."""
