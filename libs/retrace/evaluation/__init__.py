@@ -1,0 +1,1 @@
+"""Closed-loop evaluation: trials, their metrics, and the report."""
