@@ -1,0 +1,1 @@
+"""DAgger: collecting episodes into shards, and learning from them."""

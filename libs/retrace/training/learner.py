@@ -1,0 +1,73 @@
+"""The network with its optimisers: one step at a time, and all that a resumed run needs."""
+
+from typing import Any
+
+import torch
+
+from retrace.errors import RetraceError
+from retrace.models.matcher import Network
+from retrace.training.losses import losses
+from retrace.training.muon import Muon
+from retrace.training.pool import Batch
+
+WEIGHT_DECAY = 0.1
+NOT_MATRICES = ("readout", "position_bias", "looks")
+
+
+class Learner:
+    def __init__(self, seed: int, device: str) -> None:
+        if device == "cuda" and not torch.cuda.is_available():
+            raise RetraceError(
+                "torch finds no CUDA device; use --device cpu, or a CUDA build of torch"
+            )
+        self._device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+        self._dtype = torch.bfloat16 if _has_fast_bfloat16(self._device) else torch.float32
+        torch.manual_seed(seed)
+        self.network = Network().to(self._device)
+        matrices: list[torch.Tensor] = []
+        others: list[torch.Tensor] = []
+        for name, weight in self.network.named_parameters():
+            is_matrix = weight.ndim > 1 and not any(part in name for part in NOT_MATRICES)
+            (matrices if is_matrix else others).append(weight)
+        self._optimisers = (
+            Muon(matrices, WEIGHT_DECAY, self._dtype),
+            torch.optim.AdamW(others, betas=(0.9, 0.99), fused=True),
+        )
+
+    def step(self, batch: Batch, learning_rate: float) -> float:
+        tensors = {
+            name: torch.from_numpy(array).to(self._device)
+            for name, array in batch._asdict().items()
+        }
+        with torch.autocast(self._device, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
+            loss = torch.stack(list(losses(self.network, tensors).values())).sum()
+        self.network.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
+            raise RetraceError("training diverged; start again with a lower --learning-rate")
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = learning_rate
+            optimiser.step()
+        return loss.item()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimisers": [optimiser.state_dict() for optimiser in self._optimisers],
+            "cpu_random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state() if self._device == "cuda" else None,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+        torch.set_rng_state(state["cpu_random"])
+        if self._device == "cuda" and state["cuda_random"] is not None:
+            torch.cuda.set_rng_state(state["cuda_random"])
+
+
+def _has_fast_bfloat16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()

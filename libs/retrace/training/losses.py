@@ -1,0 +1,77 @@
+"""What the default network is taught: waypoints, keyframe poses, nearness and point matches."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from retrace.models.encoder import COLUMNS, ROWS
+from retrace.models.matcher import WINDOW_M, Network, token_rays
+from retrace.navigation.model import VIEW_ASPECT
+
+NEAR_M, NEAR_RAD = 1.6, math.radians(75)
+MATCHED = slice(len(WINDOW_M) - 2, len(WINDOW_M) + 1, 2)  # Two pairs are plenty for point matches.
+
+
+def losses(network: Network, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weighted terms, to be summed. `batch` has the fields of `Batch`."""
+    poses, spreads, near_logits, features, cosines = network.matcher.with_cosines(
+        batch["tokens"], batch["keyframe_tokens"], batch["cameras"][:, 0]
+    )
+    waypoints = network.policy(features[:, : len(WINDOW_M)])
+    with torch.autocast(poses.device.type, enabled=False):
+        truth = batch["keyframe_poses"]
+        reach = torch.maximum(truth[..., :2].norm(dim=-1) / NEAR_M, truth[..., 2].abs() / NEAR_RAD)
+        reach = reach.masked_fill(~batch["same_world"], math.inf)
+        near = reach < 1
+        # Laplace likelihood. Weighting by the root of the spread keeps hard pairs in play.
+        pose = ((poses - truth).abs() / spreads + spreads.log()) * spreads.detach().sqrt()
+        nearness = F.binary_cross_entropy_with_logits(near_logits, near.float(), reduction="none")
+        steering = F.smooth_l1_loss(waypoints, batch["waypoints"], beta=0.01, reduction="none")
+        logits = cosines[:, MATCHED].float() * network.matcher.log_sharpness.exp()
+        return {
+            # With no keyframe in view there is no telling which way to turn.
+            "waypoints": 10 * _mean(steering.mean((1, 2)), near[:, : len(WINDOW_M)].any(1)),
+            "pose": _mean(pose.mean(-1), near),
+            "near": _mean(nearness, near | (reach > 1.3)),
+            "match": 0.15 * _point_matches(logits, batch, reach[:, MATCHED] < 1.3),
+        }
+
+
+def _point_matches(logits: Tensor, batch: dict[str, Tensor], usable: Tensor) -> Tensor:
+    """Cross-entropy against where each live token's surface point falls in the keyframe."""
+    hfov, height_m, pitch = batch["cameras"][:, None, None].unbind(-1)
+    _, key_height_m, key_pitch = batch["keyframe_cameras"][:, MATCHED, None].unbind(-1)
+    x_m, y_m, yaw = batch["keyframe_poses"][:, MATCHED, None].unbind(-1)
+    depth_m = batch["depths_m"][:, None]
+    left, up = token_rays(batch["cameras"][:, 0])[:, None].unbind(-1)
+
+    forward_m, up_m = _rotated(depth_m, depth_m * up, pitch)
+    forward_m, left_m = _rotated(forward_m - x_m, depth_m * left - y_m, -yaw)
+    forward_m, up_m = _rotated(forward_m, up_m + height_m - key_height_m, -key_pitch)
+    half_width_m = forward_m.clamp(min=1e-3) * torch.tan(hfov / 2)
+    across, down = -left_m / half_width_m, -up_m * VIEW_ASPECT / half_width_m
+    seen = (
+        usable[..., None]
+        & (depth_m > 0)
+        & (forward_m > 0.1)
+        & (across.abs() < 1)
+        & (down.abs() < 1)
+    )
+    target = _blend(down, ROWS)[..., None] * _blend(across, COLUMNS)[..., None, :]
+    return _mean(-(target.flatten(-2) * logits.log_softmax(-1)).sum(-1), seen)
+
+
+def _blend(position: Tensor, cells: int) -> Tensor:
+    """Linear weights over cells, for a position from -1 to 1. Their mean is that position."""
+    index = ((position + 1) * cells / 2 - 0.5).clamp(0, cells - 1)
+    return (1 - (index[..., None] - torch.arange(cells, device=index.device)).abs()).clamp(min=0)
+
+
+def _rotated(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+    return a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()
+
+
+def _mean(values: Tensor, where: Tensor) -> Tensor:
+    return (values * where).sum() / where.sum().clamp(min=1)

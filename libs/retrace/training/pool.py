@@ -1,0 +1,118 @@
+"""The shards now in memory, and batches drawn from them. Memory is bounded whatever is on disk."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from retrace.errors import RetraceError
+from retrace.geometry import Array, relative
+from retrace.models.encoder import COLUMNS, ROWS, WIDTH
+from retrace.models.matcher import TOKENS, WINDOW_M
+from retrace.navigation.model import Model, window
+from retrace.training.shards import TokenCache, read_shard
+
+EPISODE_GAP_M = 1000.0  # All routes lie on one line of arc, too far apart for a window to cross.
+
+
+class Batch(NamedTuple):
+    """B live pictures, each with its window, a keyframe further off, and one from anywhere."""
+
+    tokens: Array
+    keyframe_tokens: Array
+    keyframe_poses: Array  # In the robot's frame.
+    same_world: Array
+    cameras: Array  # (hfov_rad, height_m, pitch_rad).
+    keyframe_cameras: Array
+    depths_m: Array  # At the middle of each live token.
+    waypoints: Array
+
+
+class Pool:
+    def __init__(
+        self, shards: Sequence[Path], cache: TokenCache, model: Model, budget_bytes: int
+    ) -> None:
+        """Take shards in order until the budget is full; always at least one."""
+        columns: dict[str, list[Array]] = {}
+        self._tokens = np.empty((0, TOKENS, WIDTH), np.int8)
+        size = routes = 0
+        for world, shard in enumerate(shards):
+            if not (episodes := read_shard(shard, with_jpegs=False)):
+                continue
+            tokens = cache.get(shard, model)
+            if size == 0:  # Pages cost nothing until they are written.
+                capacity = max(len(tokens), budget_bytes // tokens[0].nbytes)
+                self._tokens = np.empty((capacity, TOKENS, WIDTH), np.int8)
+            if size + len(tokens) > len(self._tokens):
+                break
+            self._tokens[size : size + len(tokens)] = tokens
+            size += len(tokens)
+            for episode in episodes:
+                columns.setdefault("waypoints", []).append(episode.waypoints)
+                for is_live, footage in enumerate((episode.taught, episode.repeat)):
+                    camera, count = footage.camera, len(footage.poses)
+                    view = (
+                        np.radians(camera.hfov_deg),
+                        camera.height_m,
+                        np.radians(camera.pitch_deg),
+                    )
+                    cells = footage.depths_m.reshape(
+                        count, ROWS, -1, COLUMNS, footage.depths_m.shape[2] // COLUMNS
+                    )
+                    values = {
+                        "is_live": np.full(count, bool(is_live)),
+                        "worlds": np.full(count, world),
+                        "poses": footage.poses,
+                        "arcs_m": footage.arcs_m + routes * EPISODE_GAP_M,
+                        "cameras": np.tile(np.array(view, np.float32), (count, 1)),
+                        "depths_m": cells[:, :, cells.shape[2] // 2, :, cells.shape[4] // 2].copy(),
+                    }
+                    for name, value in values.items():
+                        columns.setdefault(name, []).append(value)
+                routes += 1
+        if not routes:
+            raise RetraceError("no route was found in any world; raise --worlds")
+        self._frames = {name: np.concatenate(parts) for name, parts in columns.items()}
+        self._live = np.flatnonzero(self._frames["is_live"])
+        self._taught = np.flatnonzero(~self._frames["is_live"])
+        self._taught_arcs_m = self._frames["arcs_m"][self._taught]
+
+    def draw(self, rng: np.random.Generator, size: int) -> Batch:
+        frames = self._frames
+        picks = rng.integers(len(self._live), size=size)
+        live = self._live[picks]
+        # The localiser is never exact, and it misjudges how far apart keyframes are.
+        error_m = rng.normal(0, rng.choice([0.08, 0.25], (size, 1), p=[0.75, 0.25]))
+        window_m = error_m + np.exp(rng.normal(0, 0.2, (size, 1))) * WINDOW_M
+        further_m = rng.normal(0, (1.2, 5.0), (size, 2))
+        keyframes = window(
+            self._taught_arcs_m, frames["arcs_m"][live], np.hstack([window_m, further_m])
+        )
+        # The last is often from another route: of the same world, stored alongside, or of any.
+        reach = rng.choice([0, 150, len(self._taught)], size, p=[0.25, 0.4, 0.35])
+        keyframes[:, -1] = (keyframes[:, -1] + rng.integers(-reach, reach + 1)) % len(self._taught)
+        taught = self._taught[keyframes]
+        tokens = self._tokens[live]
+        _occlude(tokens, rng)
+        return Batch(
+            tokens=tokens,
+            keyframe_tokens=self._tokens[taught],
+            keyframe_poses=relative(frames["poses"][live, None], frames["poses"][taught]).astype(
+                np.float32
+            ),
+            same_world=frames["worlds"][live, None] == frames["worlds"][taught],
+            cameras=frames["cameras"][live],
+            keyframe_cameras=frames["cameras"][taught],
+            depths_m=frames["depths_m"][live].reshape(size, TOKENS).astype(np.float32),
+            waypoints=frames["waypoints"][picks],
+        )
+
+
+def _occlude(tokens: Array, rng: np.random.Generator) -> None:
+    """Paste part of another picture over some: a passer-by, or furniture that has moved."""
+    grids = tokens.reshape(-1, ROWS, COLUMNS, WIDTH)
+    for index in np.flatnonzero(rng.random(len(grids)) < 0.15):
+        top, left, height, width = rng.integers((0, 0, 2, 1), (ROWS - 1, COLUMNS, ROWS, 5))
+        patch = np.s_[top : top + height, left : left + width]
+        grids[index][patch] = grids[index - 1][patch]

@@ -1,0 +1,122 @@
+"""Shards: whole episodes in order, in one safetensors file. And the cache of their tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from retrace.errors import RetraceError, describe
+from retrace.files import Header, atomic_path
+from retrace.geometry import Array
+from retrace.navigation.model import Model
+from retrace.routes import pictures
+from retrace.sim.scene import Camera
+
+
+@dataclass(frozen=True)
+class Footage:
+    """What one camera saw on one drive. Each array has a row for each frame."""
+
+    camera: Camera
+    jpegs: Sequence[bytes]
+    poses: Array  # world_from_base.
+    arcs_m: Array  # Progress along the taught route.
+    depths_m: Array  # Point samples on an even grid, float16.
+
+
+@dataclass(frozen=True)
+class Episode:
+    taught: Footage  # Keyframes only.
+    repeat: Footage
+    waypoints: Array  # The oracle's label for each repeat frame.
+    commands: Array  # The (speed_m_s, yaw_rate_rad_s) that followed it.
+    by_student: Array  # Whether that command was the student's.
+    shoved: Array  # Whether the robot was pushed to this frame, so that history starts anew.
+
+
+class ShardHeader(Header):
+    world: int
+    cameras: tuple[tuple[Camera, Camera], ...]  # Taught and repeat, for each episode.
+
+
+_DRIVES = ("taught", "repeat")
+_PER_FRAME = [field.name for field in fields(Footage)[2:]]
+_PER_STEP = [field.name for field in fields(Episode)[2:]]
+
+
+def write_shard(path: Path, world: int, episodes: Sequence[Episode]) -> None:
+    arrays: dict[str, Array] = {}
+    for index, episode in enumerate(episodes):
+        arrays |= {f"{index}.{name}": getattr(episode, name) for name in _PER_STEP}
+        for drive in _DRIVES:
+            footage, prefix = getattr(episode, drive), f"{index}.{drive}"
+            arrays |= {f"{prefix}.{name}": getattr(footage, name) for name in _PER_FRAME}
+            arrays[f"{prefix}.jpegs"] = np.frombuffer(b"".join(footage.jpegs), np.uint8)
+            arrays[f"{prefix}.jpeg_ends"] = np.cumsum([len(jpeg) for jpeg in footage.jpegs])
+    cameras = tuple((episode.taught.camera, episode.repeat.camera) for episode in episodes)
+    header = ShardHeader(world=world, cameras=cameras).model_dump_json()
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(safetensors.numpy.save(arrays, {"header": header}))
+
+
+def read_shard(path: Path, *, with_jpegs: bool = True) -> list[Episode]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = ShardHeader.parse(file.metadata()["header"], path)
+
+            def footage(prefix: str, camera: Camera) -> Footage:
+                jpegs = []
+                if with_jpegs:
+                    data, ends = (file.get_tensor(f"{prefix}.{n}") for n in ("jpegs", "jpeg_ends"))
+                    jpegs = [part.tobytes() for part in np.split(data, ends[:-1])]
+                return Footage(
+                    camera, jpegs, *(file.get_tensor(f"{prefix}.{n}") for n in _PER_FRAME)
+                )
+
+            return [
+                Episode(
+                    footage(f"{index}.taught", taught),
+                    footage(f"{index}.repeat", repeat),
+                    *(file.get_tensor(f"{index}.{name}") for name in _PER_STEP),
+                )
+                for index, (taught, repeat) in enumerate(header.cameras)
+            ]
+    except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise RetraceError(
+            f"cannot read the shard {path} ({describe(error)}); delete it and resume the run"
+        ) from None
+
+
+@dataclass(frozen=True)
+class TokenCache:
+    """A shard's tokens, by episode and taught before repeat. Deleting it loses only time."""
+
+    folder: Path
+    budget_bytes: int
+
+    def put(self, shard: Path, model: Model, tokens: Array) -> None:
+        used = sum(file.stat().st_size for file in self.folder.glob("*/*.npy"))
+        if used + tokens.nbytes <= self.budget_bytes:
+            with atomic_path(self._path(shard, model)) as scratch, scratch.open("wb") as file:
+                np.save(file, tokens)
+
+    def get(self, shard: Path, model: Model) -> Array:
+        try:
+            return np.asarray(np.load(self._path(shard, model), allow_pickle=False))
+        except (OSError, ValueError, EOFError):
+            drives = [getattr(episode, drive) for episode in read_shard(shard) for drive in _DRIVES]
+            tokens = np.concatenate([encode_jpegs(model, drive.jpegs) for drive in drives])
+            self.put(shard, model, tokens)
+            return tokens
+
+    def _path(self, shard: Path, model: Model) -> Path:
+        return self.folder / model.encoder_hash / f"{shard.stem}.npy"
+
+
+def encode_jpegs(model: Model, jpegs: Sequence[bytes]) -> Array:
+    """Tokens always come from the stored pictures, so that a lost cache comes back the same."""
+    batches = (jpegs[start : start + 8] for start in range(0, len(jpegs), 8))
+    return np.concatenate([model.encode([pictures.decode(j) for j in batch]) for batch in batches])
