@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import retrace
+from drives import Drive
+from retrace_cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the outside data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def drive():
+    return Drive.in_world(900_000)
+
+
+@pytest.fixture(scope="session")
+def elsewhere():
+    return Drive.in_world(900_003)
+
+
+@pytest.fixture(scope="session")
+def route(drive):
+    return retrace.teach(drive.frames)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command with --json, and return its object."""
+
+    def run(*arguments):
+        code = main([*map(str, arguments), "--json"])
+        output = capsys.readouterr()
+        assert code == 0, output.err
+        return json.loads(output.out)
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Run a command that must be refused, and return its message."""
+
+    def run(*arguments):
+        code = main(list(map(str, arguments)))
+        output = capsys.readouterr()
+        assert (code, output.out) == (2, "")
+        return output.err.strip().splitlines()[-1]
+
+    return run

@@ -1,0 +1,152 @@
+import cv2
+import numpy as np
+import pytest
+
+import retrace
+from retrace import Navigator, RetraceError
+from retrace.geometry import wrap
+from retrace.sim.oracle import Oracle, Track
+from retrace.sim.scene import Camera
+
+
+def repeat(navigator, drive, pose, camera=None):
+    """Drive closed loop. Returns the steps and the last pose."""
+    steps, rng = [], np.random.default_rng(0)
+    while len(steps) < 600 and (not steps or steps[-1].state not in ("arrived", "lost")):
+        steps.append(navigator.step(drive.look(pose, camera), len(steps) / 4))
+        twist = np.array([steps[-1].speed_m_s, steps[-1].yaw_rate_rad_s])
+        pose, hit = drive.body.move(pose, twist, 0.25, rng)
+        assert not hit
+    return steps, pose
+
+
+def share_located(steps, tolerance):
+    return np.mean(
+        [
+            s.taught_frame is not None and abs(s.taught_frame - i) <= tolerance
+            for i, s in enumerate(steps)
+        ]
+    )
+
+
+@pytest.mark.parametrize(("start", "turn_rad"), [(0, 0.2), (45, -0.2), (30, 3.0)])
+def test_it_repeats_from_anywhere_on_the_route(start, turn_rad, route, drive):
+    steps, pose = repeat(Navigator(route), drive, drive.poses[start] + (0.05, 0.05, turn_rad))
+    assert steps[-1].state == "arrived"
+    assert np.linalg.norm(pose[:2] - drive.poses[-1, :2]) < 0.3
+
+
+def test_it_repeats_with_another_lens_shape_and_robot(route, drive):
+    navigator = Navigator(route, hfov_deg=90, robot="generic")
+    steps, pose = repeat(navigator, drive, drive.poses[0], Camera(90, width_px=240, height_px=180))
+    assert steps[-1].state == "arrived"
+    assert np.linalg.norm(pose[:2] - drive.poses[-1, :2]) < 0.3
+    assert max(step.speed_m_s for step in steps) == pytest.approx(0.2, abs=0.01)
+
+
+def test_it_stops_at_a_chosen_frame_and_stays_arrived(route, drive, elsewhere):
+    navigator = Navigator(route, goal_frame=50)
+    _, pose = repeat(navigator, drive, drive.poses[0])
+    assert np.linalg.norm(pose[:2] - drive.poses[50, :2]) < 0.3
+    after = navigator.step(elsewhere.frames[0], 1000)
+    assert (after.state, after.speed_m_s, after.yaw_rate_rad_s) == ("arrived", 0, 0)
+
+
+def test_where_the_beginning_and_the_end_look_alike_the_beginning_wins(drive):
+    out = drive.poses[:41:8, :2]
+    loop = Oracle().drive(Track.through(np.concatenate([out, out[-2::-1], out[1:2]])), 500)
+    route = retrace.teach(drive.look(pose) for pose in loop)
+    steps, _ = repeat(Navigator(route), drive, loop[-1])
+    assert steps[-1].state == "arrived"
+    assert len(steps) > 0.7 * len(loop)
+
+
+def test_in_another_place_it_turns_round_once_and_is_lost(route, elsewhere):
+    steps, pose = repeat(Navigator(route), elsewhere, elsewhere.poses[20])
+    assert (steps[-1].state, steps[-1].yaw_rate_rad_s) == ("lost", 0)
+    assert not any(step.speed_m_s for step in steps)
+    assert sum(abs(step.yaw_rate_rad_s) for step in steps) / 4 == pytest.approx(2 * np.pi, abs=0.2)
+    assert abs(wrap(pose[2] - elsewhere.poses[20, 2])) < 0.2
+
+
+def test_carried_off_it_stops_at_once_and_carried_back_it_recovers(route, drive, elsewhere):
+    steps = retrace.replay(route, drive.frames[:20] + elsewhere.frames[:60] + drive.frames[60:70])
+    assert steps[19].speed_m_s > 0
+    assert not any(step.speed_m_s for step in steps[20:80])
+    assert steps[79].state == "lost"
+    assert (steps[-1].state, steps[-1].taught_frame) == ("following", pytest.approx(69, abs=2))
+
+
+@pytest.mark.parametrize("level", [0, 128, 255])
+def test_a_blank_frame_stops_the_robot_and_holds_the_estimate(level, route, drive):
+    blank = np.full_like(drive.frames[0], level)
+    *_, before, during, after = retrace.replay(route, [*drive.frames[:30], blank, drive.frames[31]])
+    assert (during.speed_m_s, during.yaw_rate_rad_s) == (0, 0)
+    assert during.taught_frame == before.taught_frame
+    assert (after.state, after.taught_frame) == ("following", pytest.approx(31, abs=2))
+
+
+def test_noise_stops_the_robot(route, drive, rng):
+    noise = rng.integers(0, 256, (10, *drive.frames[0].shape), np.uint8)
+    assert not any(
+        step.speed_m_s for step in retrace.replay(route, [*drive.frames[:20], *noise])[20:]
+    )
+
+
+def test_a_parked_robot_holds_a_steady_estimate(route, drive):
+    steps = retrace.replay(route, drive.frames[:31] + [drive.frames[30]] * 60)
+    assert all(abs(step.taught_frame - 30) <= 2 for step in steps[30:])
+
+
+def test_the_last_picture_alone_is_no_arrival(route, drive):
+    steps = retrace.replay(route, [drive.frames[-1]] * 30)
+    assert not any(step.state == "arrived" or step.speed_m_s for step in steps)
+
+
+def test_a_route_of_one_keyframe_arrives_only_there(drive, elsewhere):
+    route = retrace.teach(drive.frames[20:21])
+    assert retrace.replay(route, [drive.frames[20]] * 15)[-1].state == "arrived"
+    assert retrace.replay(route, [elsewhere.frames[20]] * 15)[-1].state == "searching"
+
+
+def test_small_fisheye_pictures_of_unknown_lens_localise(drive):
+    y, x = np.mgrid[-1:1:72j, -1:1:96j]
+    stretch = np.tan(0.9 * np.hypot(x, y)) / np.hypot(x, y) / 2
+    maps = [(160 + 160 * axis * stretch).astype(np.float32) for axis in (x, y)]
+    wide = Camera(140, width_px=320, height_px=320)
+    taught, live = (
+        [
+            cv2.remap(drive.look(pose + offset, wide), *maps, cv2.INTER_LINEAR)
+            for pose in drive.poses[::4]
+        ]
+        for offset in ((0, 0, 0), (0.08, -0.08, 0.1))
+    )
+    assert share_located(retrace.replay(retrace.teach(taught), live), 2) >= 0.95
+
+
+def test_a_repeated_time_commands_zero(route, drive):
+    navigator = Navigator(route)
+    steps = [
+        navigator.step(drive.frames[i], time_s) for i, time_s in enumerate((9, 9.25, 9.25, 9.5))
+    ]
+    assert [step.speed_m_s > 0 for step in steps[1:]] == [True, False, True]
+
+
+def test_bad_input_is_refused_and_does_no_harm(route, drive):
+    navigator = Navigator(route)
+    with pytest.raises(RetraceError, match="time_s"):
+        navigator.step(drive.frames[0], float("nan"))
+    with pytest.raises(RetraceError, match="uint8"):
+        navigator.step(drive.frames[0] / 255, 0)
+    with pytest.raises(RetraceError, match="goal_frame"):
+        Navigator(route, start_frame=9, goal_frame=3)
+    assert navigator.step(drive.frames[0], 0) == Navigator(route).step(drive.frames[0], 0)
+
+
+@pytest.mark.parametrize(
+    ("taught", "live"), [("day_left", "day_right"), ("day_right", "night_right")]
+)
+def test_real_photographs_localise_within_two_frames(taught, live, shared_data):
+    route = retrace.teach(shared_data / "gardens-point" / taught)
+    assert len(route) == 200
+    assert share_located(retrace.replay(route, shared_data / "gardens-point" / live), 2) >= 0.95

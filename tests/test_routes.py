@@ -1,0 +1,160 @@
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import retrace
+from drives import save_folder
+from retrace import RetraceError, Route
+from retrace.routes.recordings import read_frames
+
+
+def test_a_route_survives_saving_and_loading(route, tmp_path):
+    route.save(tmp_path / "new" / "kitchen")
+    assert Route.load(tmp_path / "new" / "kitchen") == route
+
+
+def test_a_pause_with_noise_and_changing_exposure_adds_no_keyframes(drive, route, rng):
+    frames, at = drive.frames, route.source_indices[10]
+    noisy = [
+        frames[at] * rng.uniform(0.85, 1) + rng.normal(0, 4, frames[at].shape) for _ in range(40)
+    ]
+    pause = [frame.clip(0, 255).astype(np.uint8) for frame in noisy]
+    paused = retrace.teach(frames[: at + 1] + pause + frames[at + 1 :])
+    assert paused.jpegs == route.jpegs
+    assert paused.source_indices[11] == route.source_indices[11] + 40
+    assert len(route) < route.frames
+
+
+def test_sparse_pictures_are_all_kept(drive):
+    assert len(retrace.teach(drive.frames[::12])) == len(drive.frames[::12])
+
+
+def test_a_camera_may_reuse_its_buffer(drive):
+    def camera():
+        buffer = np.empty_like(drive.frames[0])
+        for frame in drive.frames:
+            buffer[:] = frame
+            yield buffer
+        buffer[:] = 0
+
+    assert retrace.teach(camera()) == retrace.teach(drive.frames)
+
+
+def test_large_pictures_are_stored_640_wide_and_the_camera_is_kept(drive):
+    route = retrace.teach([drive.frames[0].repeat(6, 0).repeat(6, 1)], hfov_deg=80)
+    assert route.picture(0).shape == (360, 640, 3)
+    assert (route.camera.width, route.camera.height, route.camera.hfov_deg) == (1920, 1080, 80)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["2.png", "10.PNG", "100.JPG"],
+        ["img9.bmp", "IMG10.jpeg", "img11.tif"],
+        ["1700000000.125.png", "1700000000.5.png", "1700000001.png"],
+    ],
+)
+def test_a_folder_plays_in_natural_order_without_its_clutter(names, tmp_path):
+    for index, name in enumerate(names):
+        Image.new("RGB", (32, 18), (100 * index,) * 3).save(tmp_path / name)
+    (tmp_path / "._1.jpg").write_text("a resource fork")
+    (tmp_path / "Thumbs.db").write_text("a cache")
+    assert [round(rgb.mean() / 100) for rgb in read_frames(tmp_path)] == [0, 1, 2]
+
+
+def test_exif_rotation_and_16_bit_grey_are_read(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (18, 32)).save(tmp_path / "0.jpg", exif=exif)
+    Image.fromarray(np.full((18, 32), 0x8000, np.uint16)).save(tmp_path / "1.png")
+    turned, deep = read_frames(tmp_path)
+    assert turned.shape == (18, 32, 3)
+    assert (deep == 128).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("9.jpg", "9.jpg"), ("9.heic", "9.heic"), ("01.png", "comes first")]
+)
+def test_a_picture_that_would_be_lost_or_misplaced_is_named(name, cause, drive, tmp_path):
+    folder = save_folder(drive.frames[:3], tmp_path / "frames")
+    (folder / name).write_bytes(retrace.teach(drive.frames[:1]).jpegs[0][:900])
+    with pytest.raises(RetraceError, match=cause):
+        retrace.teach(folder)
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [
+        ([], "empty"),
+        (7, "not int"),
+        ([np.zeros((90, 160, 3))], "float64"),
+        ([np.zeros((3, 90, 160), np.uint8)], "shape"),
+        ([np.zeros((90, 160, 3), np.uint8), np.zeros((160, 90, 3), np.uint8)], "one camera"),
+    ],
+)
+def test_bad_arrays_are_refused(frames, cause):
+    with pytest.raises(RetraceError, match=cause):
+        retrace.teach(frames)
+
+
+@pytest.mark.parametrize("hfov_deg", [0, 1.92, 400, float("nan")])
+def test_an_impossible_lens_is_refused(hfov_deg, drive):
+    with pytest.raises(RetraceError, match="hfov_deg"):
+        retrace.teach(drive.frames, hfov_deg)
+
+
+def test_an_existing_route_is_replaced_only_on_request(route, drive, tmp_path):
+    other, path = retrace.teach(drive.frames[:5]), tmp_path / "a.route"
+    route.save(path)
+    with pytest.raises(RetraceError, match="already exists"):
+        other.save(path)
+    assert Route.load(path) == route
+    other.save(path, overwrite=True)
+    assert Route.load(path) == other
+
+
+def test_a_full_disk_leaves_the_old_route_whole(route, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    route.save(tmp_path / "a.route")
+    monkeypatch.setattr(zipfile.ZipFile, "writestr", fail)
+    with pytest.raises(RetraceError, match="No space"):
+        route.save(tmp_path / "a.route", overwrite=True)
+    assert [Route.load(path) for path in tmp_path.iterdir()] == [route]
+
+
+@given(where=st.floats(0, 0.9999), flip=st.integers(0, 255))
+def test_a_damaged_route_is_refused_or_reads_the_same(where, flip, tmp_path_factory):
+    route = retrace.teach(np.random.default_rng(0).integers(0, 255, (2, 16, 16, 3), np.uint8))
+    path = tmp_path_factory.mktemp("damage") / "a.route"
+    route.save(path)
+    data = bytearray(path.read_bytes())
+    at = int(where * len(data))
+    path.write_bytes(data[:at])
+    with pytest.raises(RetraceError, match="truncated"):
+        Route.load(path)
+    data[at] ^= flip
+    path.write_bytes(data)
+    try:
+        loaded = Route.load(path)
+    except RetraceError:
+        return
+    assert loaded == route
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [('{"format_version": 2}', "upgrade"), ("[" * 100_000, "damaged"), (" " * 10**7, "unpacks")],
+    ids=["newer", "nested", "swelling"],
+)
+def test_a_route_that_we_did_not_write_is_refused(header, cause, tmp_path):
+    method = zipfile.ZIP_DEFLATED if cause == "unpacks" else zipfile.ZIP_STORED
+    with zipfile.ZipFile(tmp_path / "a.route", "w", method) as file:
+        file.writestr("route.json", header)
+    with pytest.raises(RetraceError, match=cause):
+        Route.load(tmp_path / "a.route")

@@ -1,0 +1,168 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+
+from drives import room
+from retrace import RetraceError
+from retrace.geometry import length_m
+from retrace.sim.body import Body
+from retrace.sim.catalogue import open_scene
+from retrace.sim.oracle import Oracle, Track
+from retrace.sim.planner import Planner
+from retrace.sim.renderer import MeshScene
+from retrace.sim.scene import Camera, Lighting
+from retrace.sim.seeds import PURPOSES, WORLDS_PER_SEED, world_seed
+from retrace.sim.teacher import Teacher
+from retrace.sim.worlds.building import KIND_BY_SEED, generate_world
+
+
+def opened(scene, path):
+    scene.export(path)
+    return open_scene(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("plain.glb", {}),
+        ("plain.gltf", {"ceiling": True}),
+        ("raised.GLB", {"lift_m": 7.3}),
+        ("stray.glb", {"stray": (900, 2, -4000)}),
+        ("stray below.glb", {"stray": (60, -30, 0)}),
+    ],
+)
+def test_a_gltf_room_has_its_things_where_the_file_puts_them(name, options, tmp_path):
+    scene = opened(room(**options), tmp_path / name)
+    floor = scene.floor_map(0.6)
+    spots = np.array([(0, 0.5), (0, -1.5), (3.5, 0), (0.5, 1.5), (30, 0)])
+    assert floor.clearance_at(spots) == pytest.approx([0.5, 1.45, 0.45, 0, 0], abs=0.03)
+    assert floor.clearance_m.size < 100_000
+
+    rgb, depth_m = scene.render_with_depth(np.array([-1.0, 0, 0]), Camera(), Lighting())
+    assert depth_m[89, 160] == pytest.approx(4.95, abs=0.01)
+    assert rgb[89, 160].argmax() == 0  # The red wall is ahead,
+    assert rgb[89, 20].argmax() == 2  # and the blue block to the left.
+
+
+@pytest.mark.parametrize(("hfov_deg", "height_m", "pitch_deg"), [(110, 0.45, 0), (70, 1.3, -20)])
+def test_the_camera_sees_the_floor_where_its_lens_height_and_pitch_say(
+    hfov_deg, height_m, pitch_deg, tmp_path
+):
+    camera = Camera(hfov_deg, height_m, pitch_deg)
+    _, depth_m = opened(room(), tmp_path / "a.glb").render_with_depth(
+        np.zeros(3), camera, Lighting()
+    )
+    down, pitch = 89.5 / 160 * np.tan(np.radians(hfov_deg / 2)), np.radians(pitch_deg)
+    assert depth_m[-1, 160] == pytest.approx(
+        height_m / (down * np.cos(pitch) - np.sin(pitch)), rel=0.01
+    )
+
+
+def test_a_texture_is_drawn_upright(tmp_path):
+    image = Image.new("RGB", (8, 8), "blue")
+    image.paste("lime", (0, 0, 4, 4))
+    corners = [(2, 0, -1), (2, 0, 1), (2, 0.9, 1), (2, 0.9, -1)]
+    poster = trimesh.Trimesh(corners, [(0, 1, 2), (0, 2, 3)])
+    material = trimesh.visual.material.PBRMaterial(baseColorTexture=image)
+    poster.visual = trimesh.visual.TextureVisuals([(0, 0), (1, 0), (1, 1), (0, 1)], material)
+    scene = room()
+    scene.add_geometry(poster)
+    rgb = opened(scene, tmp_path / "a.glb").render(np.array([1.0, 0, 0]), Camera(), Lighting())
+    assert rgb[[65, 65, 115], [105, 215, 105]].argmax(1).tolist() == [1, 2, 2]
+
+
+@pytest.mark.parametrize("ceiling", [False, True])
+def test_a_scene_with_no_floor_is_refused(ceiling, tmp_path):
+    with pytest.raises(RetraceError, match="no floor"):
+        Planner(opened(room(floor=False, ceiling=ceiling), tmp_path / "a.glb").floor_map(0.6), 0.3)
+
+
+def test_an_incomplete_scene_is_refused(tmp_path):
+    (tmp_path / "cut.glb").write_bytes(room().export(file_type="glb")[:-500])
+    with pytest.raises(RetraceError, match=r"cut\.glb"):
+        open_scene(tmp_path / "cut.glb")
+    room().export(tmp_path / "a.gltf")
+    next(tmp_path.glob("*.bin")).unlink()
+    with pytest.raises(RetraceError, match=r"needs the file .*\.bin"):
+        open_scene(tmp_path / "a.gltf")
+
+
+def test_a_compressed_scene_is_refused_by_name(shared_data):
+    with pytest.raises(RetraceError, match="KHR_draco_mesh_compression"):
+        open_scene(shared_data / "compressed-rooms" / "room-draco.glb")
+
+
+def test_a_missing_egl_names_the_fix(tmp_path):
+    command = [sys.executable, "-m", "retrace_cli", "demo", "--out", tmp_path]
+    environment = os.environ | {"GLCONTEXT_LINUX_LIBEGL": "absent.so"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "apt-get install libegl1" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_seed_always_gives_the_same_world():
+    (first, paint), (again, repaint), (other, _) = map(generate_world, (5, 5, 11))
+    assert np.array_equal(first.vertices, again.vertices)
+    assert np.array_equal(paint, repaint)
+    assert not np.array_equal(first.vertices, other.vertices)
+
+
+def test_no_seed_makes_training_and_evaluation_share_a_world():
+    ends = [
+        world_seed(p, s, i) for s in range(5) for p in PURPOSES for i in (0, WORLDS_PER_SEED - 1)
+    ]
+    assert (np.diff(ends) > 0).all()
+
+
+def test_culling_changes_no_picture(drive):
+    plain = MeshScene(*generate_world(900_000))
+    plain._visible_tiles = lambda *_: range(len(plain._tile_centres))
+    for pose, frame in list(zip(drive.poses, drive.frames, strict=True))[::10]:
+        assert (plain.render(pose, Camera(), Lighting()) != frame).any(2).mean() < 0.01
+
+
+@pytest.mark.parametrize("seed", range(2 * len(KIND_BY_SEED)))
+def test_every_kind_of_world_has_routes_that_the_oracle_repeats_untouched(seed, rng):
+    body = Body(open_scene(seed).floor_map(0.6), 0.18)
+    taught = Teacher().drive(Planner(body.floor, 0.33), body, rng)
+    assert 5 <= length_m(taught) <= 25
+    repeated = Oracle().drive(Track(taught).widened(body.floor), 600)
+    assert not body.touches(repeated)
+    assert np.linalg.norm(repeated[-1, :2] - taught[-1, :2]) < 0.12
+
+
+def test_a_path_is_straight_where_it_can_be_and_keeps_its_distance(tmp_path, rng):
+    floor = opened(room(), tmp_path / "a.glb").floor_map(0.6)
+    planner, kinds = Planner(floor, 0.4), set()
+    for _ in range(40):
+        corners = planner.random_path(rng, (3, 9))
+        assert floor.clearance_at(Track.through(corners).poses).min() > 0.35
+        if floor.clearance_at(np.linspace(corners[0], corners[-1], 400)).min() > 0.4:
+            assert len(corners) == 2
+        kinds.add(len(corners) == 2)
+    assert kinds == {True, False}
+
+
+def test_the_robot_cannot_jump_through_a_wall(tmp_path, rng):
+    body, pose = (
+        Body(opened(room(), tmp_path / "a.glb").floor_map(0.6), 0.18),
+        np.array([-1.5, 1.5, 0]),
+    )
+    assert body.move(pose, np.array([0.3, 0]), 1, rng)[0] == pytest.approx([-1.2, 1.5, 0])
+    after, hit = body.move(pose, np.array([3.0, 0]), 1, rng)
+    assert hit
+    assert (after == pose).all()
+
+
+@pytest.mark.parametrize(("yaw", "sign"), [(-2.5, 1), (-0.5, 1), (0.5, -1), (2.5, -1)])
+def test_the_oracle_turns_the_short_way_from_every_quadrant(yaw, sign):
+    track = Track.through(np.array([(0.0, 0.0), (5.0, 0.0)]))
+    (waypoints,) = Oracle().waypoints(track, np.array([[1, 0, yaw]]), np.array([50]))
+    assert (sign * waypoints[:, 2] > 0).all()
+    assert (waypoints[0, 0] == 0) == (abs(yaw) > 1)  # Well off course, it turns on the spot.

@@ -1,0 +1,30 @@
+"""Files that each format version wrote. They must open for good: add to them, and change none."""
+
+from pathlib import Path
+
+import pytest
+
+import retrace
+from retrace.training.run import RunLog
+from retrace.training.shards import read_shard
+
+FORMAT_1 = Path(__file__).parent / "data" / "format-1"
+
+
+def test_a_route_opens_whole():
+    route = retrace.Route.load(FORMAT_1 / "short.route")
+    assert (route.frames, route.source_indices, route.camera.hfov_deg) == (4, (0, 2, 3), 90)
+    assert route.picture(2).shape == (36, 64, 3)
+
+
+def test_a_shard_opens_whole():
+    (episode,) = read_shard(FORMAT_1 / "short.shard")
+    assert (len(episode.taught.jpegs), len(episode.repeat.jpegs)) == (2, 2)
+    assert episode.waypoints.shape == (2, 5, 3)
+    assert episode.repeat.camera.width_px == 256
+
+
+def test_a_run_log_opens_whole():
+    log = RunLog.parse((FORMAT_1 / "run.json").read_text(), "run.json")
+    assert [done.student_share for done in log.rounds] == pytest.approx([0, 0.2])
+    assert log.recipe.worlds == 2
