@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +37,18 @@ def elsewhere():
 @pytest.fixture(scope="session")
 def route(drive):
     return retrace.teach(drive.frames)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Find a program that set-up installs where it can, or skip."""
+
+    def find(*names):
+        path = os.pathsep.join([f"{sys.prefix}/bin", f"{sys.prefix}/tools/bin", os.environ["PATH"]])
+        found = (shutil.which(name, path=path) for name in names)
+        return next(filter(None, found), None) or pytest.skip(f"{names[0]} is not installed")
+
+    return find
 
 
 @pytest.fixture

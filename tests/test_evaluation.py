@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -57,12 +56,10 @@ def test_figures_match_a_worked_example(evaluation):
     assert summary["intervals"]["success"] == pytest.approx([0.490, 0.943], abs=1e-3)
 
 
-def test_the_report_plays_in_a_browser_with_failures_first_and_names_as_text(evaluation, tmp_path):
-    browser = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-    )
-    if browser is None:
-        pytest.skip("no Chromium")
+def test_the_report_plays_in_a_browser_with_failures_first_and_names_as_text(
+    program, evaluation, tmp_path
+):
+    browser = program("chromium", "chromium-browser", "google-chrome")
     *good, last = evaluation.results
     bad = replace(last, scene="<i>x</i>.glb", trial=replace(last.trial, outcome="collision"))
     changed = replace(evaluation, results=[*good, bad])

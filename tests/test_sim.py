@@ -12,6 +12,7 @@ from retrace import RetraceError
 from retrace.geometry import length_m
 from retrace.sim.body import Body
 from retrace.sim.catalogue import open_scene
+from retrace.sim.floor import map_floor
 from retrace.sim.oracle import Oracle, Track
 from retrace.sim.planner import Planner
 from retrace.sim.renderer import MeshScene
@@ -111,6 +112,12 @@ def test_a_seed_always_gives_the_same_world():
     assert np.array_equal(first.vertices, again.vertices)
     assert np.array_equal(paint, repaint)
     assert not np.array_equal(first.vertices, other.vertices)
+
+
+def test_a_floor_map_is_the_same_to_the_last_bit_wherever_it_lies_in_memory():
+    corners = generate_world(3)[0].corners()
+    maps = [(np.ones(1001 * n), map_floor(corners, 0.6).clearance_m) for n in range(30)]
+    assert len({clearance_m.tobytes() for _, clearance_m in maps}) == 1
 
 
 def test_no_seed_makes_training_and_evaluation_share_a_world():

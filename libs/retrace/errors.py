@@ -1,10 +1,30 @@
-"""The one exception that Retrace raises for bad input."""
+"""What Retrace raises on purpose. The kinds matter only to a service, which maps them to codes."""
 
 from pydantic import ValidationError
 
 
 class RetraceError(Exception):
     """Bad input or a missing part. The message names the cause and the fix."""
+
+
+class NotFoundError(RetraceError):
+    """A name that nothing has."""
+
+
+class ExistsError(RetraceError):
+    """A name that is taken."""
+
+
+class StateError(RetraceError):
+    """A good request that does not suit how things stand now."""
+
+
+class LimitError(RetraceError):
+    """Too large, too many, or no room on the disk."""
+
+
+class UnavailableError(RetraceError):
+    """Another process did not answer. The same call may work later."""
 
 
 def describe(error: Exception) -> str:

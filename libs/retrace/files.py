@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -12,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from retrace.errors import RetraceError, describe
+from retrace.errors import ExistsError, LimitError, RetraceError, describe
 
 PathLike = str | os.PathLike[str]
 H = TypeVar("H", bound="Header")
@@ -69,7 +70,7 @@ def atomic_path(path: PathLike, *, replace: bool = True) -> Iterator[Path]:
         os.replace(scratch, target)
         _sync(target.parent)
     except OSError as error:
-        raise RetraceError(f"cannot write {path}: {describe(error)}") from None
+        raise LimitError(f"cannot write {path}: {describe(error)}") from None
     finally:
         if scratch.is_dir():
             shutil.rmtree(scratch)
@@ -77,9 +78,20 @@ def atomic_path(path: PathLike, *, replace: bool = True) -> Iterator[Path]:
             scratch.unlink()
 
 
-def write_text(path: PathLike, text: str) -> None:
+def write_text(path: PathLike, text: str, *, private: bool = False) -> None:
     with atomic_path(path) as scratch:
+        scratch.touch(0o600 if private else 0o666)
         scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def checked_name(name: str, kind: str) -> str:
+    """A name from a client, fit to be one part of a path or a key."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise RetraceError(
+            f"{name[:80]!r} cannot name a {kind}; use up to 64 letters, digits, dots, dashes and "
+            "underscores, starting with a letter or digit"
+        )
+    return name
 
 
 def make_folder(path: Path) -> None:
@@ -92,10 +104,15 @@ def make_folder(path: Path) -> None:
 
 def refuse_existing(path: PathLike) -> None:
     if os.path.exists(path):
-        raise RetraceError(
+        raise ExistsError(
             f"{path} already exists; choose another name, or replace it with --force "
             "(overwrite=True in Python)"
         )
+
+
+def refuse_full_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ExistsError(f"{path} already exists; name a new or empty folder")
 
 
 def _sync(path: Path) -> None:

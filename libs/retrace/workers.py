@@ -44,10 +44,15 @@ def run_jobs(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback.
+def use_one_thread() -> None:
+    """For a process that is one of many, where more threads would only contend."""
     cv2.setNumThreads(1)
     threadpool_limits(1)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback.
+    use_one_thread()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 

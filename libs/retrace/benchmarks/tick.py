@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from retrace.benchmarks.authors import AuthorsTick
 from retrace.errors import RetraceError
 from retrace.evaluation.suite import PLANNING_CLEARANCE_M, ROBOT_HEIGHT_M
 from retrace.files import PathLike
-from retrace.navigation.navigator import Navigator, State
+from retrace.geometry import Array
+from retrace.navigation.navigator import Navigator, State, Step
 from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import teach
 from retrace.sim.body import Body
@@ -25,33 +25,39 @@ from retrace.sim.teacher import Teacher
 PASSES = 5
 
 
-def time_tick(model: PathLike | None, seed: int) -> dict[str, Any]:
-    """Medians over passes that alternate, so that a busy machine slows both sides alike."""
+def drive_frames(seed: int) -> list[Array]:
+    """The 640x360 frames of one drive in a generated world."""
     world, camera = world_seed("evaluation", seed, 0), Camera(width_px=640, height_px=360)
-    rng = np.random.default_rng(seed)
     with closing(open_scene(world)) as scene:
-        floor = scene.floor_map(ROBOT_HEIGHT_M)
+        floor, rng = scene.floor_map(ROBOT_HEIGHT_M), np.random.default_rng(seed)
         poses = Teacher().drive(Planner(floor, PLANNING_CLEARANCE_M), Body(floor, 0.18), rng)
         if poses is None:
             raise RetraceError(f"the world of seed {seed} has no route; choose another --seed")
-        frames = [scene.render(pose, camera, Lighting()) for pose in poses]
+        return [scene.render(pose, camera, Lighting()) for pose in poses]
+
+
+def tick_times_ms(navigate: Callable[[Array, float], Step], frames: list[Array]) -> list[float]:
+    timed = [_timed(partial(navigate, rgb, i * FRAME_PERIOD_S)) for i, rgb in enumerate(frames)]
+    return [ms for step, ms in timed if step.state is not State.ARRIVED]  # Which costs nothing.
+
+
+def row(name: str, ours: float, baseline: float | None, unit: str) -> dict[str, Any]:
+    """The ratio is above 1 where we are better: less time, or more a second."""
+    ratio = baseline and (ours / baseline if unit.endswith("/s") else baseline / ours)
+    return {"name": name, "ours": ours, "baseline": baseline, "unit": unit, "ratio": ratio}
+
+
+def time_tick(model: PathLike | None, seed: int) -> list[dict[str, Any]]:
+    """Medians over passes that alternate, so that a busy machine slows both sides alike."""
+    from retrace.benchmarks.authors import AuthorsTick  # Only this needs torch.
+
+    frames = drive_frames(seed)
     route, authors = teach(frames), AuthorsTick().eval()
     ours_ms, authors_ms = [], []
     for _ in range(PASSES):
-        navigator = Navigator(route, model=model)
-        for index, rgb in enumerate(frames):
-            step, elapsed_ms = _timed(partial(navigator.step, rgb, index * FRAME_PERIOD_S))
-            if step.state is not State.ARRIVED:  # Which is final, and costs nothing.
-                ours_ms.append(elapsed_ms)
+        ours_ms += tick_times_ms(Navigator(route, model=model).step, frames)
         authors_ms += [_timed(authors)[1] for _ in range(5)][1:]
-    ours, baseline = float(np.median(ours_ms)), float(np.median(authors_ms))
-    return {
-        "name": "tick",
-        "ours": ours,
-        "baseline": baseline,
-        "unit": "ms",
-        "ratio": baseline / ours,
-    }
+    return [row("tick", float(np.median(ours_ms)), float(np.median(authors_ms)), "ms")]
 
 
 def _timed(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -1,9 +1,11 @@
 """Many trials, over generated worlds or a user's scenes, on every core."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -19,7 +21,8 @@ from retrace.sim.body import Body
 from retrace.sim.catalogue import SceneId, open_scene, scene_name
 from retrace.sim.floor import FloorMap
 from retrace.sim.planner import Planner
-from retrace.sim.seeds import MAX_SEED, world_seed
+from retrace.sim.scene import Scene
+from retrace.sim.seeds import world_seed
 from retrace.sim.teacher import Teacher
 from retrace.workers import run_jobs
 
@@ -48,6 +51,9 @@ class Result:
     trial: Trial
     plan: Plan
 
+    def without_film(self) -> "Result":
+        return replace(self, trial=replace(self.trial, film=None))
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -57,17 +63,34 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
+    """Routes in one scene. Each index, with the seed, gives a route."""
+
     scene: SceneId
-    indices: range
+    indices: tuple[int, ...]
     seed: int
-    model: Path
-    teacher: Teacher
+    suite: str
     rules: Rules
+
+    def __post_init__(self) -> None:
+        if self.suite not in SUITES:
+            raise RetraceError(f"unknown suite {self.suite!r}; choose from {', '.join(SUITES)}")
 
 
 def evaluate(
     model: PathLike | None = None,
+    scenes: Sequence[PathLike] = (),
+    *,
+    workers: int | None = None,
+    progress: bool = False,
+    **plan: Any,
+) -> Evaluation:
+    """Evaluate on this machine's cores. `plan` takes the keywords of `plan_jobs`."""
+    jobs = plan_jobs(scenes, **plan)
+    return gather(jobs, run_locally(model, jobs, workers), progress=progress)
+
+
+def plan_jobs(
     scenes: Sequence[PathLike] = (),
     *,
     routes: int = 50,
@@ -75,72 +98,80 @@ def evaluate(
     suite: str = "standard",
     rules: Rules | None = None,
     purpose: str = "evaluation",
-    workers: int | None = None,
-    progress: bool = False,
-) -> Evaluation:
-    """Drive `routes` routes in all, shared evenly among the scenes, or each in a new world."""
-    if suite not in SUITES:
-        raise RetraceError(f"unknown suite {suite!r}; choose from {', '.join(SUITES)}")
-    if not max(1, len(scenes)) <= routes <= MAX_ROUTES or not 0 <= seed <= MAX_SEED:
-        raise RetraceError(
-            f"routes must be from {max(1, len(scenes))} to {MAX_ROUTES:,}, "
-            f"and seed from 0 to {MAX_SEED}"
-        )
-    rules, bundle = rules or Rules(), Bundle(model)
-    bundle.encoder_weights()  # Fetch it once, not in every worker.
-    shares: list[tuple[SceneId, range]] = []
-    for offset, scene in enumerate(scenes):
-        own = range(offset, routes, len(scenes))
-        shares += [
-            (Path(scene), own[i : i + ROUTES_PER_JOB]) for i in range(0, len(own), ROUTES_PER_JOB)
-        ]
-    shares.sort(
-        key=lambda share: share[1].start
-    )  # Every scene comes early, so a bad one fails early.
-    shares = shares or [(world_seed(purpose, seed, i), range(i, i + 1)) for i in range(routes)]
-    jobs = [_Job(*share, seed, bundle.folder, SUITES[suite], rules) for share in shares]
+) -> list[Job]:
+    """`routes` routes in all, shared evenly among the scenes, or each in a new world."""
+    if not max(1, len(scenes)) <= routes <= MAX_ROUTES:
+        raise RetraceError(f"routes is {routes}; give {max(1, len(scenes))} to {MAX_ROUTES:,}")
+    first_world, rules = world_seed(purpose, seed, 0), rules or Rules()
+    if not scenes:
+        return [Job(first_world + index, (index,), seed, suite, rules) for index in range(routes)]
+    # The scenes take turns, so that a bad one fails early.
+    stride = len(scenes) * ROUTES_PER_JOB
+    return [
+        Job(Path(scene), indices, seed, suite, rules)
+        for first in range(0, routes, stride)
+        for offset, scene in enumerate(scenes)
+        if (indices := tuple(range(first + offset, min(first + stride, routes), len(scenes))))
+    ]
 
-    results: list[Result] = []
+
+def run_locally(
+    model: PathLike | None, jobs: Sequence[Job], workers: int | None = None
+) -> Iterator[list[Result]]:
+    Bundle(model).encoder_weights()  # Fetch it once, not in every worker.
+    return run_jobs(functools.partial(run_job, model), jobs, workers)
+
+
+def gather(
+    jobs: Sequence[Job], batches: Iterable[list[Result]], *, progress: bool = False
+) -> Evaluation:
+    """Join each job's results, which come in the jobs' order."""
+    routes, films = sum(len(job.indices) for job in jobs), 0
+    results = []
     with tqdm(total=routes, desc="routes", unit="route", disable=not progress, leave=False) as bar:
-        for job, batch in zip(jobs, run_jobs(_run_job, jobs, workers), strict=True):
-            for result in batch:  # Films are large: keep the first of all, and the first failures.
-                failed = result.trial.outcome != "success"
-                wanted = not results or (
-                    failed and sum(bool(r.trial.film) for r in results) < FILMS
-                )
-                results.append(
-                    result if wanted else replace(result, trial=replace(result.trial, film=None))
-                )
+        for job, batch in zip(jobs, batches, strict=True):
+            for result in batch:
+                films += result.trial.film is not None
+                results.append(result if films <= FILMS else result.without_film())
             bar.update(len(job.indices))
     if not results:
         raise RetraceError("no route of 5 m or more fits; give a larger scene, in metres with Y up")
-    return Evaluation(
-        sorted(results, key=lambda result: result.index), routes - len(results), rules
-    )
+    results.sort(key=lambda result: result.index)
+    return Evaluation(results, routes - len(results), jobs[0].rules)
 
 
-def _run_job(job: _Job) -> list[Result]:
-    model, rules, results = Model.shared(job.model), job.rules, []
+def run_job(model: PathLike | None, job: Job) -> list[Result]:
+    results = []
     with closing(open_scene(job.scene)) as scene:
-        try:
-            floor = scene.floor_map(max(ROBOT_HEIGHT_M, rules.camera.height_m + 0.1))
-            planner = Planner(floor, PLANNING_CLEARANCE_M)
-        except RetraceError as error:
-            raise RetraceError(f"cannot use the scene {job.scene}: {error}") from None
-        body = Body(floor, rules.radius_m, rules.speed_noise, rules.yaw_rate_noise_rad_s)
         for index in job.indices:
-            rng = np.random.default_rng([job.seed, index, 2])
-            if (taught_poses := job.teacher.drive(planner, body, rng)) is not None:
-                robot = SimulatedRobot(scene, body, taught_poses, rules, rng)
-                trial = run_trial(robot, navigator_for(robot, model, rules).step, rules)
-                results.append(Result(scene_name(job.scene), index, trial, _plan(floor, trial)))
+            if (robot := taught_robot(scene, job, index)) is None:
+                continue
+            navigator = navigator_for(robot, Model.shared(model), job.rules)
+            trial = run_trial(robot, navigator.step, job.rules)
+            plan = plan_view(robot.body.floor, np.vstack([trial.taught_poses, trial.driven_poses]))
+            result = Result(scene_name(job.scene), index, trial, plan)
+            # Films are large, so only the first route and failures keep theirs.
+            filmed = index == 0 or trial.outcome != "success"
+            results.append(result if filmed else result.without_film())
     return results
 
 
-def _plan(floor: FloorMap, trial: Trial) -> Plan:
-    points_m = np.concatenate([trial.taught_poses, trial.driven_poses])[:, :2]
-    side_m = np.ptp(points_m, axis=0).max() + 3
-    origin_m = (points_m.min(0) + points_m.max(0) - side_m) / 2
+def taught_robot(scene: Scene, job: Job, index: int) -> SimulatedRobot | None:
+    """A robot at the start of one of the job's routes. None if the teacher finds no route."""
+    rules, rng = job.rules, np.random.default_rng([job.seed, index, 2])
+    try:
+        floor = scene.floor_map(max(ROBOT_HEIGHT_M, rules.camera.height_m + 0.1))
+        planner = Planner(floor, PLANNING_CLEARANCE_M)
+    except RetraceError as error:
+        raise RetraceError(f"cannot use the scene {job.scene}: {error}") from None
+    body = Body(floor, rules.radius_m, rules.speed_noise, rules.yaw_rate_noise_rad_s)
+    poses = SUITES[job.suite].drive(planner, body, rng)
+    return None if poses is None else SimulatedRobot(scene, body, poses, rules, rng)
+
+
+def plan_view(floor: FloorMap, poses: Array) -> Plan:
+    side_m = np.ptp(poses[:, :2], axis=0).max() + 3
+    origin_m = (poses[:, :2].min(0) + poses[:, :2].max(0) - side_m) / 2
     cells_m = origin_m + np.dstack(np.meshgrid(*[np.arange(PLAN_PX) * side_m / PLAN_PX] * 2))
     shades = np.where(floor.clearance_at(cells_m) > side_m / PLAN_PX / 2, 255, 165).astype(np.uint8)
     return Plan(cv2.imencode(".png", shades)[1].tobytes(), origin_m, side_m)

@@ -95,7 +95,7 @@ class SimulatedRobot:
         self, scene: Scene, body: Body, taught_poses: Array, rules: Rules, rng: np.random.Generator
     ) -> None:
         """Teach the route, let the light change, and stand near the start."""
-        self._scene, self._body, self._camera, self._rng = scene, body, rules.camera, rng
+        self.scene, self.body, self._camera, self._rng = scene, body, rules.camera, rng
         self._lighting, self.taught_poses = Lighting.random(rng), taught_poses
         self.route = teach(map(self._picture, taught_poses), rules.camera.hfov_deg)
         self._lighting = self._lighting.later(rng)
@@ -105,11 +105,11 @@ class SimulatedRobot:
         return self._picture(self.pose)
 
     def move(self, twist: Array) -> bool:
-        self.pose, hit = self._body.move(self.pose, twist, FRAME_PERIOD_S, self._rng)
+        self.pose, hit = self.body.move(self.pose, twist, FRAME_PERIOD_S, self._rng)
         return hit
 
     def _picture(self, pose: Array) -> Array:
-        return Sensor().capture(self._scene.render(pose, self._camera, self._lighting), self._rng)
+        return Sensor().capture(self.scene.render(pose, self._camera, self._lighting), self._rng)
 
 
 def navigator_for(robot: Robot, model: Model, rules: Rules) -> Navigator:

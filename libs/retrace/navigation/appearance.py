@@ -4,6 +4,9 @@ Tokens are centred and whitened by the route's own statistics, so that what the 
 counts for little. The score is their mean cosine under the best shift of the whole picture.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
@@ -12,12 +15,18 @@ from retrace.geometry import Array
 SHIFT_COLUMNS, SHIFT_ROWS = 3, 1
 STATISTICS_KEYFRAMES = 200
 CHUNK = 64
-# On a busy machine BLAS's threads wait on each other, and a tick takes a hundred times as long.
-_one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
+_THREADS = ThreadpoolController()
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On a busy machine BLAS's threads wait on each other, and a tick takes many times as long."""
+    with _THREADS.limit(limits=1, user_api="blas"):
+        yield
 
 
 class Appearance:
-    @_one_thread
+    @_one_thread()
     def __init__(self, keyframe_tokens: Array, grid: tuple[int, int]) -> None:
         self._tokens = keyframe_tokens
         sample = keyframe_tokens[:: 1 + len(keyframe_tokens) // STATISTICS_KEYFRAMES]
@@ -35,7 +44,7 @@ class Appearance:
         self._across = _shifts(grid[0], SHIFT_COLUMNS, 0.7)
         self._down = _shifts(grid[1], SHIFT_ROWS, 0.57)
 
-    @_one_thread
+    @_one_thread()
     def scores(self, tokens: Array, keyframes: Array) -> Array:
         """About 0.05 for another place, and 0.1 to 0.4 for the same one."""
         query, scales = self._whiten(tokens)

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from retrace.errors import RetraceError, describe
-from retrace.files import Header, PathLike, Record, atomic_path
+from retrace.files import Header, PathLike, Record, atomic_path, refuse_full_folder
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 MANIFEST_FILE = "bundle.json"
@@ -53,7 +53,14 @@ class Bundle:
     def __init__(self, model: PathLike | None = None) -> None:
         self.folder = SHIPPED if model in (None, "default") else Path(model or "")
         path = self.folder / MANIFEST_FILE
-        self.manifest = Manifest.parse(_read(path), path)
+        self._manifest_bytes = _read(path)
+        self.manifest = Manifest.parse(self._manifest_bytes, path)
+        self.id = hashlib.sha256(self._manifest_bytes).hexdigest()[:16]
+
+    def files(self) -> dict[str, bytes]:
+        """Every file by name, each checked against its checksum."""
+        listed = {name: self.read(name) for name in self.manifest.sha256}
+        return listed | {MANIFEST_FILE: self._manifest_bytes}
 
     def read(self, name: str) -> bytes:
         return _read(self.folder / name, self.manifest.sha256.get(name, "unlisted"))
@@ -77,8 +84,7 @@ class Bundle:
 
 def write_bundle(out: PathLike, manifest: Manifest, files: dict[str, bytes]) -> Path:
     folder = Path(out)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise RetraceError(f"{out} already exists; name a new or empty folder")
+    refuse_full_folder(folder)
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
     text = manifest.model_copy(update={"sha256": sums}).model_dump_json(indent=2) + "\n"
     with atomic_path(folder) as scratch:

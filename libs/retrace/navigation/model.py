@@ -16,6 +16,13 @@ from retrace.routes.pictures import resized
 
 VIEW_ASPECT = 16 / 9
 MAX_VIEW_HFOV_DEG = 130.0  # The widest lens in training. Wider ones are read as if they were this.
+_PROVIDERS = [
+    name
+    for name in ("CUDAExecutionProvider", "CPUExecutionProvider")
+    if name in onnxruntime.get_available_providers()
+]
+if "CUDAExecutionProvider" in _PROVIDERS and hasattr(onnxruntime, "preload_dlls"):
+    onnxruntime.preload_dlls()  # Finds CUDA libraries that pip installed.
 
 
 class Sight(NamedTuple):
@@ -35,7 +42,7 @@ class Model:
 
     def __init__(self, model: PathLike | None = None) -> None:
         bundle = Bundle(model)
-        self.manifest = bundle.manifest
+        self.id, self.manifest = bundle.id, bundle.manifest
         sums = self.manifest.encoder.sha256, self.manifest.sha256.get("encoder.onnx", "")
         self.encoder_hash = "".join(digest[:8] for digest in sums)
         self._encoder = _Graph(bundle, "encoder.onnx", bundle.encoder_weights())
@@ -47,7 +54,7 @@ class Model:
     def shared(model: PathLike | None = None) -> "Model":
         """The same as Model(model), but the last one loaded is used again if it has not changed."""
         bundle = Bundle(model)
-        return _cached_model(bundle.folder, bundle.manifest.model_dump_json())
+        return _cached_model(bundle.folder, bundle.id)
 
     def encode(self, pictures: Sequence[Array], zoom: float = 1.0) -> Array:
         """Tokens (B, N, C), int8, of each picture's middle 16:9. `zoom` narrows the view."""
@@ -81,7 +88,7 @@ class Model:
 
 
 @functools.lru_cache(maxsize=1)
-def _cached_model(folder: PathLike, manifest: str) -> Model:
+def _cached_model(folder: PathLike, _bundle_id: str) -> Model:
     return Model(folder)
 
 
@@ -109,7 +116,7 @@ class _Graph:
             # ONNX Runtime borrows these, so they must live as long as the session does.
             self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(arrays[key]) for key in names]
             options.add_external_initializers(names, self._weights)
-            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(graph, options, _PROVIDERS)
         except Exception as error:  # Neither library's errors share a base class.
             raise RetraceError(
                 f"cannot load {bundle.folder / name} ({describe(error)}); export the model again"

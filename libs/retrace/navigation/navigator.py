@@ -89,8 +89,7 @@ class Navigator:
         dt_s = FRAME_PERIOD_S if self._time_s is None else float(time_s) - self._time_s
         self._time_s = float(time_s)
         if dt_s <= 0:  # An old frame, or a clock that was set back: the next one will tell.
-            self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0)
-            return self._last
+            return self.miss()
         dt_s = min(dt_s, MAX_TICK_S)
         if self._last.state is State.FOLLOWING:
             # A turn on the spot is the route's own; one on the move is mostly a correction.
@@ -99,6 +98,13 @@ class Navigator:
         else:
             moved_m = 0.0
         self._last = self._decide(self._localiser.update(rgb, moved_m, dt_s), dt_s)
+        return self._last
+
+    def miss(self) -> Step:
+        """Call this in place of `step` when a frame is missing or too old to use."""
+        if self._last.state is not State.ARRIVED:
+            self._goal.lose_sight()
+            self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0)
         return self._last
 
     def _decide(self, fix: Fix, dt_s: float) -> Step:

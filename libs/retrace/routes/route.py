@@ -1,10 +1,13 @@
 """A taught route, and its file: a zip of `route.json` and one JPEG per keyframe."""
 
+import io
 import itertools
+import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
@@ -59,20 +62,29 @@ class Route:
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write one file, atomically. An existing one is replaced only with `overwrite`."""
+        with atomic_path(path, replace=overwrite) as scratch, scratch.open("wb") as stream:
+            self._write(stream)
+
+    def to_bytes(self) -> bytes:
+        self._write(stream := io.BytesIO())
+        return stream.getvalue()
+
+    def _write(self, stream: BinaryIO) -> None:
         header = RouteHeader(
             camera=self.camera, frames=self.frames, source_indices=self.source_indices
         )
-        with atomic_path(path, replace=overwrite) as scratch, zipfile.ZipFile(scratch, "w") as file:
+        with zipfile.ZipFile(stream, "w") as file:
             # A bare ZipInfo has a fixed date, so the same route gives the same bytes.
             file.writestr(zipfile.ZipInfo("route.json"), header.model_dump_json())
             for keyframe, jpeg in enumerate(self.jpegs):
                 file.writestr(zipfile.ZipInfo(_entry_name(keyframe)), jpeg)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Route":
+    def load(cls, source: PathLike | BinaryIO) -> "Route":
         """Read a route. The zip's checksums catch damage in every entry."""
+        path = source if isinstance(source, str | os.PathLike) else "the data"
         try:
-            with zipfile.ZipFile(path) as file:
+            with zipfile.ZipFile(source) as file:
                 header = RouteHeader.parse(_read(file, "route.json"), path)
                 names = map(_entry_name, range(len(header.source_indices)))
                 jpegs = tuple(_read(file, name) for name in names)

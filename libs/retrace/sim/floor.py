@@ -71,7 +71,10 @@ def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
     free = np.zeros(np.ceil((high - origin_m) / cell_m).astype(int)[::-1] + 3, np.uint8)
     _fill(free, (floor - origin_m) / cell_m, 1)
     _fill(free, (_slice(corners, STEP_M, robot_height_m) - origin_m) / cell_m, 0)
-    clearance_m = cv2.distanceTransform(free, cv2.DIST_L2, cv2.DIST_MASK_PRECISE) * cell_m
+    cells = cv2.distanceTransform(free, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+    # OpenCV's last bit depends on where the array lies in memory. The squares are whole numbers,
+    # and rounding them lets a seed give the same episode every time.
+    clearance_m = np.sqrt(np.rint(cells * cells)) * cell_m
     return FloorMap(clearance_m, origin_m, cell_m)
 
 

@@ -4,7 +4,7 @@ It needs no torch. The student is a bundle, run just as a robot would run it.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,6 @@ from retrace.sim.planner import Planner
 from retrace.sim.scene import Scene
 from retrace.training import variety
 from retrace.training.shards import Episode, Footage, TokenCache, encode_jpegs, write_shard
-from retrace.workers import run_jobs
 
 DEPTH_GRID = (30, 18)
 ROBOT = RobotProfile()
@@ -43,14 +42,6 @@ class Task:
     shove: float
     shard: Path
     cache: TokenCache
-
-
-# The seam for a queue: do these tasks anywhere and in any order, yielding each shard once written.
-Collector = Callable[[Sequence[Task]], Iterator[Path]]
-
-
-def local_collector(workers: int | None = None) -> Collector:
-    return lambda tasks: run_jobs(collect, tasks, workers)
 
 
 def collect(task: Task) -> Path:

@@ -4,30 +4,35 @@ Every stage is skipped if its result is on disk, so running the same command aga
 """
 
 import math
-import sys
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
+from retrace.errors import RetraceError
 from retrace.evaluation.metrics import summarise
-from retrace.evaluation.suite import evaluate
+from retrace.evaluation.suite import gather, plan_jobs
 from retrace.files import PathLike
 from retrace.models.export import save_bundle
+from retrace.navigation.bundle import Bundle
 from retrace.navigation.model import Model
 from retrace.sim.seeds import world_seed
-from retrace.training.collect import Collector, Task, local_collector
+from retrace.training.collect import Task
+from retrace.training.host import Host, LocalHost
 from retrace.training.learner import Learner
+from retrace.training.log import Progress, Round, RunLog
 from retrace.training.pool import Pool
 from retrace.training.recipes import Recipe
-from retrace.training.run import Round, RunFolder, RunLog
+from retrace.training.run import RunFolder
 from retrace.training.shards import TokenCache, read_shard
 
 LEG_STEPS = 1000  # A leg draws from one pool of shards, and ends with a checkpoint.
 WARM_UP_STEPS = 50
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,63 +41,51 @@ class Trained:
     log: RunLog
 
 
-def train(
-    recipe: Recipe, out: PathLike, collector: Collector | None = None, *, progress: bool = False
-) -> Trained:
+def train(recipe: Recipe, out: PathLike, host: Host | None = None) -> Trained:
+    """Under torchrun every process calls this, and all must see the same folder."""
     folder, learner = RunFolder(Path(out)), Learner(recipe.seed, recipe.device)
-    with folder.claimed(recipe):
-        run = _Run(recipe, folder, learner, collector or local_collector(recipe.workers), progress)
-        while len(run.log.rounds) < recipe.rounds:
-            run.do_round(len(run.log.rounds))
-        return Trained(run.bundle(folder.final_model), run.log)
+    with closing(learner.group) as group, folder.claimed(recipe) if group.leads else nullcontext():
+        if recipe.batch < group.size:
+            raise RetraceError(
+                f"a batch of {recipe.batch} cannot be shared by {group.size} processes"
+            )
+        return _Run(recipe, folder, learner, host or LocalHost(recipe.workers)).finish()
 
 
 class _Run:
-    def __init__(
-        self,
-        recipe: Recipe,
-        folder: RunFolder,
-        learner: Learner,
-        collector: Collector,
-        progress: bool,
-    ) -> None:
-        self._recipe, self._folder, self._learner = recipe, folder, learner
-        self._collector, self._progress = collector, progress
+    def __init__(self, recipe: Recipe, folder: RunFolder, learner: Learner, host: Host) -> None:
+        self._recipe, self._folder, self._learner, self._host = recipe, folder, learner, host
         self._cache = TokenCache(folder.tokens, int(recipe.cache_gb * 1e9))
-        self.log = RunLog(recipe=recipe)
+        self._log = RunLog(recipe=recipe)
         if saved := folder.load():
-            self.log = saved[0]
+            self._log = saved[0]
             learner.restore(saved[1])
-        self._began_s = time.monotonic() - self.log.seconds
+        self._began_s = time.monotonic() - self._log.seconds
+        self._round = len(self._log.rounds)
 
-    def do_round(self, index: int) -> None:
-        student = self.bundle(self._folder.model(index))
-        model = Model(student)  # This also fetches the encoder, before every worker tries to.
-        shards = self._collect(index)
-        samples = sum(
-            len(e.waypoints) for shard in shards for e in read_shard(shard, with_jpegs=False)
-        )
-        self._learn(
-            index, shards, model, math.ceil(self._recipe.epochs * samples / self._recipe.batch)
-        )
-        validation = self._validate(self.bundle(self._folder.model(index + 1)))
-        share = self._recipe.student_share(index)
-        done = Round(
-            student_share=share, samples=samples, loss=self.log.loss, validation=validation
-        )
-        if validation:
-            self._folder.draw_curve(
-                self.log.model_copy(update={"rounds": (*self.log.rounds, done)})
-            )
-        self._save(rounds=(*self.log.rounds, done), step=0)
+    def finish(self) -> Trained:
+        group, recipe = self._learner.group, self._recipe
+        group.wait()  # All have read the checkpoint before the leader writes another.
+        while self._round < recipe.rounds:
+            tasks = self._tasks(self._round + 1)
+            if group.leads:
+                self._collect(tasks)
+            group.wait()
+            shards = [task.shard for task in tasks]
+            samples = sum(len(e.waypoints) for s in shards for e in read_shard(s, with_jpegs=False))
+            self._learn(shards, math.ceil(recipe.epochs * samples / recipe.batch))
+            self._round += 1
+            if group.leads:
+                self._finish_round(samples)
+            self._save(step=0)
+        if group.leads:
+            self._bundle(self._folder.final_model)
+        group.wait()
+        return Trained(self._folder.final_model, self._log)
 
-    def bundle(self, path: Path) -> Path:
-        return path if path.exists() else save_bundle(self._learner.network, path)
-
-    def _collect(self, last_round: int) -> list[Path]:
-        """Make whatever is missing of this round's shards and earlier ones. Return them all."""
+    def _tasks(self, rounds: int) -> list[Task]:
         recipe = self._recipe
-        tasks = [
+        return [
             Task(
                 world=world_seed("training", recipe.seed, round_index * recipe.worlds + index),
                 episodes=recipe.episodes,
@@ -102,59 +95,82 @@ class _Run:
                 shard=self._folder.shard(round_index, index),
                 cache=self._cache,
             )
-            for round_index, index in np.ndindex(last_round + 1, recipe.worlds)
+            for round_index, index in np.ndindex(rounds, recipe.worlds)
         ]
+
+    def _collect(self, tasks: list[Task]) -> None:
+        """Make whatever is missing of this round's shards and earlier ones."""
         missing = [task for task in tasks if not task.shard.exists()]
-        with self._bar(last_round, "collecting", len(missing), "world") as bar:
-            for _ in self._collector(missing):
-                bar.update()
-        return [task.shard for task in tasks]
-
-    def _learn(self, index: int, shards: list[Path], model: Model, steps: int) -> None:
-        recipe = self._recipe
-        with self._bar(index, "training", steps, "step", self.log.step) as bar:
-            while (first := self.log.step) < steps:
-                # Seeded by its place in the run, so a resumed leg draws the very same batches.
-                rng = np.random.default_rng([recipe.seed, index, first, 3])
-                shuffled = [shards[i] for i in rng.permutation(len(shards))]
-                pool = Pool(shuffled, self._cache, model, recipe.pool_mb * 10**6)
-                leg, losses = range(first, min(first + LEG_STEPS, steps)), []
-                for step in leg:
-                    rate = recipe.learning_rate * _schedule(index / recipe.rounds, step, steps)
-                    losses.append(self._learner.step(pool.draw(rng, recipe.batch), rate))
-                    bar.set_postfix(loss=f"{np.mean(losses[-100:]):.3f}", refresh=False)
-                    bar.update()
-                del pool  # Before the next is loaded.
-                self._save(step=leg.stop, loss=float(np.mean(losses[-100:])))
-
-    def _validate(self, model: Path) -> dict[str, Any]:
-        if not self._recipe.validation_routes:
-            return {}
-        evaluation = evaluate(
-            model,
-            routes=self._recipe.validation_routes,
-            seed=self._recipe.seed,
-            purpose="validation",
-            workers=self._recipe.workers,
-            progress=self._progress,
+        later = (self._recipe.rounds - self._round - 1) * self._recipe.worlds
+        self._folder.check_room(
+            (len(missing) + later) * self._recipe.episodes, self._cache.room_bytes()
         )
-        summary = summarise(evaluation)
-        if self._progress:
-            tqdm.write(
-                f"success {summary['success']:.2f} on {summary['routes']} routes", sys.stderr
+        # Fetch the encoder once, before every worker tries to.
+        Bundle(self._bundle(self._folder.model(self._round))).encoder_weights()
+        for _ in self._tracked(
+            self._round, "collecting", self._host.collect(missing), len(missing)
+        ):
+            pass
+
+    def _learn(self, shards: list[Path], steps: int) -> None:
+        recipe, model = self._recipe, Model(self._folder.model(self._round))
+        while (first := self._log.step) < steps:
+            # Seeded by its place in the run, so a resumed leg draws the very same batches.
+            rng = np.random.default_rng([recipe.seed, self._round, first, 3])
+            shuffled = [shards[index] for index in rng.permutation(len(shards))]
+            pool = Pool(shuffled, self._cache, model, recipe.pool_mb * 10**6)
+            leg, losses = range(first, min(first + LEG_STEPS, steps)), []
+            for step in leg:
+                rate = recipe.learning_rate * _schedule(self._round / recipe.rounds, step, steps)
+                losses.append(self._learner.step(pool.draw(rng, recipe.batch), rate))
+                loss = float(np.mean(losses[-100:]))
+                self._report(self._round, "training", step + 1, steps, loss)
+            del pool  # Before the next is loaded.
+            self._save(step=leg.stop, loss=loss)
+
+    def _finish_round(self, samples: int) -> None:
+        recipe, index = self._recipe, self._round - 1
+        model, validation = self._bundle(self._folder.model(self._round)), {}
+        if recipe.validation_routes:
+            jobs = plan_jobs(
+                routes=recipe.validation_routes, seed=recipe.seed, purpose="validation"
             )
-        return summary
+            batches = self._tracked(
+                index, "validating", self._host.evaluate(model, jobs), len(jobs)
+            )
+            validation = summarise(gather(jobs, batches))
+        share, loss = recipe.student_share(index), self._log.loss
+        done = Round(student_share=share, samples=samples, loss=loss, validation=validation)
+        self._host.finish_round(model, done)
+        self._log = self._log.model_copy(update={"rounds": (*self._log.rounds, done)})
+        if validation:
+            self._log.draw_curve(self._folder.path / "success.png")
+
+    def _bundle(self, path: Path) -> Path:
+        return path if path.exists() else save_bundle(self._learner.network, path)
 
     def _save(self, **changes: Any) -> None:
         seconds = time.monotonic() - self._began_s
-        self.log = self.log.model_copy(update=changes | {"seconds": seconds})
-        self._folder.save(self.log, self._learner.state())
+        self._log = self._log.model_copy(update=changes | {"seconds": seconds})
+        if self._learner.group.leads:
+            self._folder.save(self._log, self._learner.state())
 
-    def _bar(self, index: int, stage: str, total: int, unit: str, done: int = 0) -> "tqdm[Any]":
-        title = f"round {index + 1}/{self._recipe.rounds}, {stage}"
-        return tqdm(
-            None, title, total, unit=unit, initial=done, mininterval=1, disable=not self._progress
-        )
+    def _tracked(self, index: int, stage: str, items: Iterable[T], total: int) -> Iterator[T]:
+        self._report(index, stage, 0, total)
+        for done, item in enumerate(items, 1):
+            self._report(index, stage, done, total)
+            yield item
+
+    def _report(
+        self, index: int, stage: str, done: int, total: int, loss: float | None = None
+    ) -> None:
+        if self._learner.group.leads:
+            rounds = self._recipe.rounds
+            self._host.report(
+                Progress(
+                    round=index + 1, rounds=rounds, stage=stage, done=done, total=total, loss=loss
+                )
+            )
 
 
 def _schedule(run_done: float, step: int, steps: int) -> float:

@@ -3,15 +3,28 @@
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from retrace.errors import RetraceError
 from retrace.models.matcher import Network
+from retrace.training.group import Group
 from retrace.training.losses import losses
 from retrace.training.muon import Muon
 from retrace.training.pool import Batch
 
 WEIGHT_DECAY = 0.1
 NOT_MATRICES = ("readout", "position_bias", "looks")
+
+
+class _Objective(nn.Module):
+    """DDP wraps a module's forward pass, so the loss must be one."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+        return torch.stack(list(losses(self.network, batch).values())).sum()
 
 
 class Learner:
@@ -23,9 +36,12 @@ class Learner:
         self._device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
         self._dtype = torch.bfloat16 if _has_fast_bfloat16(self._device) else torch.float32
         torch.manual_seed(seed)
-        self.network = Network().to(self._device)
-        matrices: list[torch.Tensor] = []
-        others: list[torch.Tensor] = []
+        self.network = Network()
+        self.group = Group(self._device)
+        self.network.to(self._device)
+        self._objective = self.group.synchronised(_Objective(self.network))
+        matrices: list[Tensor] = []
+        others: list[Tensor] = []
         for name, weight in self.network.named_parameters():
             is_matrix = weight.ndim > 1 and not any(part in name for part in NOT_MATRICES)
             (matrices if is_matrix else others).append(weight)
@@ -35,20 +51,22 @@ class Learner:
         )
 
     def step(self, batch: Batch, learning_rate: float) -> float:
+        """Every process is given the same whole batch, and learns from its share of it."""
+        share = slice(self.group.rank, None, self.group.size)
         tensors = {
-            name: torch.from_numpy(array).to(self._device)
+            name: torch.from_numpy(array[share]).to(self._device)
             for name, array in batch._asdict().items()
         }
         with torch.autocast(self._device, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            loss = torch.stack(list(losses(self.network, tensors).values())).sum()
+            loss = self._objective(tensors)
         self.network.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
             raise RetraceError("training diverged; start again with a lower --learning-rate")
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = learning_rate
             optimiser.step()
-        return loss.item()
+        return self.group.mean(loss)
 
     def state(self) -> dict[str, Any]:
         return {

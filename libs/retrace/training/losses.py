@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, distributed
 
 from retrace.models.encoder import COLUMNS, ROWS
 from retrace.models.matcher import WINDOW_M, Network, token_rays
@@ -74,4 +74,9 @@ def _rotated(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _mean(values: Tensor, where: Tensor) -> Tensor:
-    return (values * where).sum() / where.sum().clamp(min=1)
+    """Over the whole batch: DDP averages over processes, so each divides by their mean count."""
+    count, processes = where.sum(), 1
+    if distributed.is_initialized():
+        distributed.all_reduce(count)
+        processes = distributed.get_world_size()
+    return (values * where).sum() / (count.clamp(min=1) / processes)

@@ -10,26 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 
-from retrace.errors import RetraceError, describe
-from retrace.files import Header, Record, atomic_path, make_folder, write_text
+from retrace.errors import LimitError, RetraceError, describe
+from retrace.files import atomic_path, make_folder, write_text
+from retrace.training.log import RunLog
 from retrace.training.recipes import MACHINE_SETTINGS, Recipe
 
-
-class Round(Record):
-    student_share: float
-    samples: int  # Labelled frames so far, in all rounds.
-    loss: float
-    validation: dict[str, Any]  # As `retrace eval` gives it; empty with no validation routes.
-
-
-class RunLog(Header):
-    recipe: Recipe
-    rounds: tuple[Round, ...] = ()  # Those that are finished.
-    step: int = 0  # In the round under way.
-    loss: float = 0.0
-    seconds: float = 0.0
+SHARD_BYTES_PER_EPISODE, TOKEN_BYTES_PER_EPISODE = 1_200_000, 1_200_000
 
 
 class RunFolder:
@@ -63,6 +50,17 @@ class RunFolder:
         finally:
             os.close(lock)
 
+    def check_room(self, episodes: int, cache_bytes: int) -> None:
+        """Refuse now what would fill the disk in an hour."""
+        needed = episodes * SHARD_BYTES_PER_EPISODE
+        needed += min(cache_bytes, episodes * TOKEN_BYTES_PER_EPISODE)
+        free = shutil.disk_usage(self.path).free
+        if needed > free:
+            raise LimitError(
+                f"the run needs about {needed / 1e9:.1f} GB more in {self.path}, which has "
+                f"{free / 1e9:.1f} GB free; make room, or lower --worlds or --cache-gb"
+            )
+
     def save(self, log: RunLog, learner_state: dict[str, Any]) -> None:
         """The checkpoint holds the log too, so that the two can never disagree."""
         with atomic_path(self._checkpoint) as scratch, scratch.open("wb") as file:
@@ -80,23 +78,11 @@ class RunFolder:
                 f"{self._checkpoint} is damaged ({describe(error)}); train into a new folder"
             ) from None
 
-    def draw_curve(self, log: RunLog) -> None:
-        figure = Figure(figsize=(6, 3.5), layout="constrained")
-        axes = figure.subplots()
-        rounds = range(len(log.rounds))
-        lows, highs = zip(*(r.validation["intervals"]["success"] for r in log.rounds), strict=True)
-        axes.fill_between(rounds, lows, highs, alpha=0.15, label="95% interval")
-        axes.plot(rounds, [r.validation["success"] for r in log.rounds], "o-", label="success")
-        axes.plot(
-            rounds, [r.student_share for r in log.rounds], "s:", label="student's share of steps"
-        )
-        axes.set(xlabel="DAgger round", xticks=rounds, ylim=(-0.03, 1.03))
-        axes.set_title(f"Camera only, on {log.recipe.validation_routes} validation routes")
-        axes.legend()
-        with atomic_path(self.path / "success.png") as scratch:
-            figure.savefig(scratch, format="png", dpi=130)
-
     def _check(self, recipe: Recipe) -> None:
+        if (self.path / "remote-run").exists():
+            raise RetraceError(
+                f"{self.path} holds a remote run; add --remote, or name a new folder"
+            )
         if not self._log.is_file():
             if any(entry.suffix != ".partial" for entry in self.path.iterdir()):
                 raise RetraceError(f"{self.path} holds other files; name a new or empty folder")

@@ -97,22 +97,24 @@ class TokenCache:
     folder: Path
     budget_bytes: int
 
+    def room_bytes(self) -> int:
+        return self.budget_bytes - sum(file.stat().st_size for file in self.folder.glob("*/*.npy"))
+
     def put(self, shard: Path, model: Model, tokens: Array) -> None:
-        used = sum(file.stat().st_size for file in self.folder.glob("*/*.npy"))
-        if used + tokens.nbytes <= self.budget_bytes:
-            with atomic_path(self._path(shard, model)) as scratch, scratch.open("wb") as file:
+        if tokens.nbytes <= self.room_bytes():
+            with atomic_path(self.path(shard, model)) as scratch, scratch.open("wb") as file:
                 np.save(file, tokens)
 
     def get(self, shard: Path, model: Model) -> Array:
         try:
-            return np.asarray(np.load(self._path(shard, model), allow_pickle=False))
+            return np.asarray(np.load(self.path(shard, model), allow_pickle=False))
         except (OSError, ValueError, EOFError):
             drives = [getattr(episode, drive) for episode in read_shard(shard) for drive in _DRIVES]
             tokens = np.concatenate([encode_jpegs(model, drive.jpegs) for drive in drives])
             self.put(shard, model, tokens)
             return tokens
 
-    def _path(self, shard: Path, model: Model) -> Path:
+    def path(self, shard: Path, model: Model) -> Path:
         return self.folder / model.encoder_hash / f"{shard.stem}.npy"
 
 

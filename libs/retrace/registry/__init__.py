@@ -1,0 +1,1 @@
+"""The store that services share, and the model versions kept in it."""

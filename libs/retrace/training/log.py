@@ -1,0 +1,78 @@
+"""What a run has done and is doing. It needs no torch, so a service or a client can read it."""
+
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from retrace.files import Header, Record, atomic_path
+from retrace.training.recipes import Recipe
+
+UNITS = {"collecting": "world", "training": "step", "validating": "route"}
+
+
+class Round(Record):
+    student_share: float
+    samples: int  # Labelled frames so far, in all rounds.
+    loss: float
+    validation: dict[str, Any]  # As `retrace eval` gives it; empty with no validation routes.
+
+
+class RunLog(Header):
+    recipe: Recipe
+    rounds: tuple[Round, ...] = ()  # Those that are finished.
+    step: int = 0  # In the round under way.
+    loss: float = 0.0
+    seconds: float = 0.0
+
+    def draw_curve(self, path: Path) -> None:
+        """Success by round."""
+        from matplotlib.figure import Figure  # Slow to import, and most readers never draw.
+
+        figure = Figure(figsize=(6, 3.5), layout="constrained")
+        axes = figure.subplots()
+        rounds, scores = range(1, len(self.rounds) + 1), [done.validation for done in self.rounds]
+        lows, highs = zip(*(score["intervals"]["success"] for score in scores), strict=True)
+        axes.fill_between(rounds, lows, highs, alpha=0.15, label="95% interval")
+        axes.plot(rounds, [score["success"] for score in scores], "o-", label="success")
+        axes.plot(
+            rounds, [done.student_share for done in self.rounds], "s:", label="student's share"
+        )
+        axes.set(xlabel="DAgger round", xticks=rounds, ylim=(-0.03, 1.03))
+        axes.set_title(f"Camera only, on {self.recipe.validation_routes} validation routes")
+        axes.legend()
+        with atomic_path(path) as scratch:
+            figure.savefig(scratch, format="png", dpi=130)
+
+
+class Progress(Record):
+    round: int  # From 1.
+    rounds: int
+    stage: str  # A key of UNITS.
+    done: int
+    total: int
+    loss: float | None = None
+
+
+class ProgressBars:
+    """A bar for each stage of each round, on standard error."""
+
+    def __init__(self) -> None:
+        self._title = ""
+        self._bar: tqdm[Any] | None = None
+
+    def show(self, progress: Progress) -> None:
+        title = f"round {progress.round}/{progress.rounds}, {progress.stage}"
+        if self._bar is None or title != self._title:
+            self.close()
+            self._title, unit = title, UNITS[progress.stage]
+            self._bar = tqdm(
+                None, title, progress.total, unit=unit, initial=progress.done, mininterval=1
+            )
+        if progress.loss is not None:
+            self._bar.set_postfix(loss=f"{progress.loss:.3f}", refresh=False)
+        self._bar.update(progress.done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
