@@ -14,21 +14,53 @@ demo *args: (install "sim")
 train recipe="quick" *args: (install "train")
     @retrace train --out "runs/$1" "$@"
 
-# Time a control tick against the FAINT authors'
-bench *args: (install "train")
+# Run benchmarks: tick, services, queue, scaling
+bench *args: (install "services") _daemons
     @retrace bench "$@"
+
+# Start the services, Redis and Prometheus, and wait until they are healthy
+up *args: (install "services")
+    @docker compose version >/dev/null 2>&1 && docker info >/dev/null 2>&1 || just _daemons
+    @retrace up "$@"
+
+# Stop them, and keep their data
+down: (install "services")
+    @retrace down
+
+# Build images: cpu, gpu or jetson; further arguments go to the builder
+images name="cpu" *args:
+    #!/bin/sh
+    name=$1; shift
+    docker info >/dev/null 2>&1 && builder="docker build" || builder="buildah bud"
+    $builder --file "deploy/Dockerfile.$name" --tag "retrace-$name" "$@" .
+
+# Write the gRPC stubs again, after a change to protos/
+stubs: (install "dev")
+    scripts/stubs libs/retrace_rpc/v1
 
 # Lint, types and all tests; arguments go to pytest
 test *args: setup
     ruff check .
     ruff format --check .
+    buf lint protos
     lint-imports
     mypy
-    pytest --numprocesses 2 "$@"
+    pytest --numprocesses 2 --dist loadfile "$@"
+
+# Really build the CPU and robot images with buildah, and run them; needs root, and takes a while
+test-images: setup
+    scripts/system-packages buildah debootstrap
+    pytest -m images
 
 # Only the set-up: .venv with retrace, its extras and the test tools
-setup: (install "dev")
+setup: (install "dev") _daemons
     @command -v chromium chromium-browser google-chrome >/dev/null || scripts/system-packages chromium
+    @# Two tests need these, and skip without them.
+    @[ -d .venv/tools ] || ! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix .venv/tools --channel conda-forge docker-compose seaweedfs >&2
+
+_daemons:
+    @command -v redis-server >/dev/null || scripts/system-packages --no-daemon redis-server
+    @command -v prometheus >/dev/null || scripts/system-packages --no-daemon prometheus
 
 # The stamp holds the files that it was installed from, so a change to them installs again.
 [private]

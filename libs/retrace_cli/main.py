@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from retrace.errors import RetraceError
-from retrace_cli import routes, simulation, training
+from retrace_cli import bench, routes, services, simulation, training
 from retrace_cli.output import Output
 
-IN_EXTRAS = {"moderngl", "trimesh", "scipy", "jinja2", "torch", "onnx", "onnxscript", "matplotlib"}
+EXTRAS = {
+    "sim": ("moderngl", "trimesh", "scipy", "jinja2"),
+    "train": ("torch", "onnx", "onnxscript", "matplotlib"),
+    "robot": ("grpc", "grpc_health", "grpc_reflection", "prometheus_client", "cryptography"),
+    "services": ("redis", "supervisor"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,10 +26,17 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="retrace", description="Camera-only teach and repeat.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (routes, simulation, training):
+    for module in (routes, simulation, training, services, bench):
         module.add_commands(commands)
+    parser.set_defaults(json=False)
     for command in commands.choices.values():
-        command.add_argument("--json", action="store_true", help="print one JSON object")
+        for leaf in (command, *(command.get_default("leaves") or ())):
+            leaf.add_argument(
+                "--json",
+                action="store_true",
+                default=argparse.SUPPRESS,
+                help="print one JSON object",
+            )
     try:
         options = parser.parse_args(arguments)
         output = _run(options)
@@ -43,9 +55,12 @@ def _run(options: argparse.Namespace) -> Output:
     try:
         output: Output = options.run(options)
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in IN_EXTRAS:
+        module = (error.name or "").partition(".")[0]
+        extra = next((extra for extra, modules in EXTRAS.items() if module in modules), None)
+        if extra is None:
             raise
-        extra = "train" if options.command in ("train", "bench") else "sim"
+        if extra == "sim" and options.command in ("train", "bench"):
+            extra = "train"  # Which holds `sim`, and saves a second refusal.
         raise RetraceError(
             f"`retrace {options.command}` needs {error.name}; install retrace-nav with its "
             f"`{extra}` extra, as in `pip install '.[{extra}]'` in a clone"

@@ -1,11 +1,15 @@
-"""`retrace demo`, `eval` and `bench`. The demo is an evaluation of one route, at full size."""
+"""`retrace demo` and `eval`. The demo is an evaluation of one route, at full size."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from retrace.errors import RetraceError
 from retrace.files import make_folder
 from retrace_cli.output import Commands, Output, add_model_option
+
+if TYPE_CHECKING:
+    from retrace.evaluation.suite import Job, Result
 
 
 def add_commands(commands: Commands) -> None:
@@ -45,25 +49,12 @@ def add_commands(commands: Commands) -> None:
             metavar="DIR",
             help="for report.html (default: %(default)s)",
         )
+        parser.add_argument(
+            "--remote",
+            action="store_true",
+            help="through the services: --model may be a version or tag, and --scene is a name",
+        )
         parser.set_defaults(run=_evaluate)
-
-    bench = commands.add_parser("bench", help="time a control tick against the FAINT authors'")
-    bench.add_argument("names", nargs="*", metavar="NAME", help="tick")
-    bench.add_argument(
-        "--seed", type=int, default=0, metavar="K", help="of the world and the route"
-    )
-    add_model_option(bench)
-    bench.set_defaults(run=_bench)
-
-
-def _bench(options: argparse.Namespace) -> Output:
-    from retrace.benchmarks.tick import time_tick
-
-    if unknown := set(options.names) - {"tick"}:
-        raise RetraceError(f"unknown benchmark {min(unknown)!r}; choose from tick")
-    row = time_tick(options.model, options.seed)
-    text = "{name}: {ours:.2f} {unit} against {baseline:.1f} {unit}, {ratio:.1f} times faster"
-    return Output({"rows": [row]}, text.format(**row))
 
 
 def _evaluate(options: argparse.Namespace) -> Output:
@@ -72,21 +63,19 @@ def _evaluate(options: argparse.Namespace) -> Output:
 
     rules, routes = trial.PAPER_RULES if options.oracle_subgoals else trial.Rules(), options.routes
     if options.command == "demo":
-        rules, routes = (
-            trial.Rules(camera=Camera(width_px=640, height_px=360)),
-            len(options.scene) or 1,
-        )
-    make_folder(options.out)  # Fail now, not after the work.
-    evaluation = suite.evaluate(
-        options.model,
-        options.scene,
-        routes=routes,
-        seed=options.seed,
-        suite=options.suite,
-        rules=rules,
-        workers=options.workers,
-        progress=True,
+        routes = len(options.scene) or 1
+        if not options.remote:
+            rules = trial.Rules(camera=Camera(width_px=640, height_px=360))
+    scenes = options.scene
+    jobs = suite.plan_jobs(
+        scenes, routes=routes, seed=options.seed, suite=options.suite, rules=rules
     )
+    make_folder(options.out)  # Fail now, not after the work.
+    if options.remote:
+        batches = _run_remotely(options.command, options.model, jobs)
+    else:
+        batches = suite.run_locally(options.model, jobs, options.workers)
+    evaluation = suite.gather(jobs, batches, progress=True)
     summary, path = metrics.summarise(evaluation), options.out / "report.html"
     report.write_report(evaluation, summary, path)
     lines = [f"{summary['routes']} driven, {summary['skipped']} skipped; 95% intervals in brackets"]
@@ -95,3 +84,20 @@ def _evaluate(options: argparse.Namespace) -> Output:
         for name, (low, high) in summary["intervals"].items()
     ]
     return Output(summary | {"report": str(path)}, "\n".join([*lines, f"Report: {path}"]))
+
+
+def _run_remotely(command: str, model: str, jobs: "list[Job]") -> "Iterator[list[Result]]":
+    """An evaluation is queued. A demo is driven through the policy and place services."""
+    from retrace_rpc.clients.registry import RegistryClient
+    from retrace_rpc.clients.rollout import repeat_through_services
+    from retrace_rpc.clients.trainer import TrainerClient
+    from retrace_rpc.settings import Settings
+
+    settings = Settings.from_environment()
+    if command == "demo" and model == "default":
+        model = ""  # The robot services' own.
+    elif model == "default" or Path(model).is_dir():
+        model = RegistryClient(settings).push(model).id
+    if command == "demo":
+        return (repeat_through_services(settings, job, model) for job in jobs)
+    return TrainerClient(settings).evaluate(model, jobs)

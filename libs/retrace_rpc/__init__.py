@@ -1,0 +1,1 @@
+"""Between processes: stubs, clients, the task queue, and what every server shares."""
