@@ -28,7 +28,11 @@ x-service: &service
     HOME: /tmp
     USER: retrace
     RETRACE_HOME: ${RETRACE_HOME:-${HOME}/.retrace}
-    RETRACE_MODEL:
+    RETRACE_MODEL: ${RETRACE_MODEL_DIR:-default}
+    RETRACE_HOST:
+    RETRACE_PORT:
+    RETRACE_TLS_DIR:
+    RETRACE_REGISTRY:
     AWS_ACCESS_KEY_ID:
     AWS_SECRET_ACCESS_KEY:
     AWS_ENDPOINT_URL:
@@ -71,6 +75,7 @@ x-jetson: &jetson
   pull_policy: never
   profiles: [jetson]
   runtime: nvidia
+  group_add: [video] # For the GPU's device files.
 
 services:
   # One service builds each image, and the others use it.

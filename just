@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes .venv if needed, and hands over to the real `just`.
 set -eu
-cd "$(dirname "$0")"
-scripts/venv
-exec .venv/bin/just "$@"
+root=$(cd "$(dirname "$0")" && pwd)
+(cd "$root" && scripts/venv)
+exec "$root/.venv/bin/just" --justfile "$root/justfile" "$@"

@@ -7,20 +7,22 @@ default:
     @just --list
 
 # Teach and repeat a route in the simulator, and write a report
+[no-cd]
 demo *args: (install "sim")
     @retrace demo "$@"
 
 # Train a model into runs/RECIPE, or resume it
+[no-cd]
 train recipe="quick" *args: (install "train")
     @retrace train --out "runs/$1" "$@"
 
 # Run benchmarks: tick, services, queue, scaling
-bench *args: (install "services") _daemons
+bench *args: (install "services")
     @retrace bench "$@"
 
 # Start the services, Redis and Prometheus, and wait until they are healthy
+[no-cd]
 up *args: (install "services")
-    @docker compose version >/dev/null 2>&1 && docker info >/dev/null 2>&1 || just _daemons
     @retrace up "$@"
 
 # Stop them, and keep their data
@@ -53,14 +55,11 @@ test-images: setup
     pytest -m images
 
 # Only the set-up: .venv with retrace, its extras and the test tools
-setup: (install "dev") _daemons
+setup: (install "dev")
     @command -v chromium chromium-browser google-chrome >/dev/null || scripts/system-packages chromium
+    @scripts/system-packages --no-daemon redis-server prometheus
     @# Two tests need these, and skip without them.
     @[ -d .venv/tools ] || ! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix .venv/tools --channel conda-forge docker-compose seaweedfs >&2
-
-_daemons:
-    @command -v redis-server >/dev/null || scripts/system-packages --no-daemon redis-server
-    @command -v prometheus >/dev/null || scripts/system-packages --no-daemon prometheus
 
 # The stamp holds the files that it was installed from, so a change to them installs again.
 [private]

@@ -38,7 +38,7 @@ def save_folder(frames, folder):
     return folder
 
 
-def room(*, floor=True, ceiling=False, stray=None, lift_m=0.0):
+def room(*, floor=True, ceiling=False, stray=None, lift_m=0.0, boxes=()):
     """An 8 x 6 m room in glTF's axes: a red wall at +x, and a 1 m block placed by nested nodes."""
     scene = trimesh.Scene()
 
@@ -65,4 +65,6 @@ def room(*, floor=True, ceiling=False, stray=None, lift_m=0.0):
         add((0.5, 0.5, 0.5), (0.75, 0.25, 0), (0, 0, 255), "group")  # At world (0, 1.5).
     if stray is not None:
         add((4, 4, 4), stray)
+    for size, at in boxes:
+        add(size, at)
     return scene

@@ -66,3 +66,16 @@ def test_arrival_needs_an_approach_and_sustained_evidence(arcs_m, dt_s, reached)
     for arc_m in arcs_m:
         goal.observe(10 - arc_m, dt_s)
     assert goal.reached == reached
+
+
+@pytest.mark.parametrize(("last_seen_m", "reached"), [(2.0, False), (0.3, True)])
+def test_a_goal_that_turns_up_during_a_search_counts_only_if_it_was_that_close(
+    last_seen_m, reached
+):
+    goal = Goal(10)
+    goal.observe(3, 0.25)
+    goal.observe(last_seen_m, 0.25)
+    goal.lose_sight()
+    for _ in range(20):
+        goal.observe(0, 0.25)
+    assert goal.reached == reached

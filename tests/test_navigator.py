@@ -124,12 +124,25 @@ def test_small_fisheye_pictures_of_unknown_lens_localise(drive):
     assert share_located(retrace.replay(retrace.teach(taught), live), 2) >= 0.95
 
 
-def test_a_repeated_time_commands_zero(route, drive):
-    navigator = Navigator(route)
+def test_old_frames_command_zero_but_a_clock_may_be_set_back(route, drive):
+    navigator, times_s = Navigator(route), (99, 99.25, 99.25, 98, 98.25, 99.5, 0, 0.25)
     steps = [
-        navigator.step(drive.frames[i], time_s) for i, time_s in enumerate((9, 9.25, 9.25, 9.5))
+        navigator.step(rgb, time_s) for rgb, time_s in zip(drive.frames, times_s, strict=False)
     ]
-    assert [step.speed_m_s > 0 for step in steps[1:]] == [True, False, True]
+    assert [int(step.speed_m_s > 0) for step in steps[1:]] == [1, 0, 0, 0, 1, 0, 1]
+
+
+def test_it_arrives_though_frames_keep_going_missing(route, drive):
+    navigator = Navigator(route)
+    for index, rgb in enumerate(drive.frames[-30:] + [drive.frames[-1]] * 15):
+        navigator.step(rgb, index / 4)
+        step = navigator.miss()
+    assert step.state == "arrived"
+
+
+def test_a_covered_lens_never_moves_the_robot(route, rng):
+    dark = rng.normal(16, 2, (20, 90, 160, 3)).astype(np.uint8)
+    assert {step.state for step in retrace.replay(route, dark)} == {"no_camera"}
 
 
 def test_bad_input_is_refused_and_does_no_harm(route, drive):

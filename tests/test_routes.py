@@ -1,3 +1,4 @@
+import os
 import zipfile
 
 import numpy as np
@@ -56,6 +57,7 @@ def test_large_pictures_are_stored_640_wide_and_the_camera_is_kept(drive):
         ["2.png", "10.PNG", "100.JPG"],
         ["img9.bmp", "IMG10.jpeg", "img11.tif"],
         ["1700000000.125.png", "1700000000.5.png", "1700000001.png"],
+        ["17.50000000.png", "17.300000000.png", "18.0.png"],
     ],
 )
 def test_a_folder_plays_in_natural_order_without_its_clutter(names, tmp_path):
@@ -70,7 +72,7 @@ def test_exif_rotation_and_16_bit_grey_are_read(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (18, 32)).save(tmp_path / "0.jpg", exif=exif)
-    Image.fromarray(np.full((18, 32), 0x8000, np.uint16)).save(tmp_path / "1.png")
+    Image.fromarray(np.full((18, 32), 0x200, np.uint16)).save(tmp_path / "1.png")
     turned, deep = read_frames(tmp_path)
     assert turned.shape == (18, 32, 3)
     assert (deep == 128).all()
@@ -112,9 +114,18 @@ def test_an_existing_route_is_replaced_only_on_request(route, drive, tmp_path):
     route.save(path)
     with pytest.raises(RetraceError, match="already exists"):
         other.save(path)
+    for spelling in (f"{path}/", tmp_path / "absent" / ".." / "a.route"):
+        with pytest.raises(RetraceError, match="already exists"):
+            other.save(spelling)
     assert Route.load(path) == route
     other.save(path, overwrite=True)
     assert Route.load(path) == other
+
+
+def test_a_pipe_is_never_replaced(route, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(RetraceError, match="pipe"):
+        route.save(tmp_path / "pipe", overwrite=True)
 
 
 def test_a_full_disk_leaves_the_old_route_whole(route, tmp_path, monkeypatch):

@@ -34,6 +34,9 @@ def opened(scene, path):
         ("plain.gltf", {"ceiling": True}),
         ("raised.GLB", {"lift_m": 7.3}),
         ("stray.glb", {"stray": (900, 2, -4000)}),
+        ("ground.glb", {"boxes": [((40, 0.1, 40), (0, -0.35, 0))]}),
+        ("sky.glb", {"boxes": [((200, 200, 200), (0, 0, 0))]}),
+        ("low shelves.glb", {"boxes": [((1.8, 0.02, 5.8), (-3, y, 0)) for y in (0.15, 0.3)]}),
         ("stray below.glb", {"stray": (60, -30, 0)}),
     ],
 )
@@ -91,6 +94,14 @@ def test_an_incomplete_scene_is_refused(tmp_path):
     next(tmp_path.glob("*.bin")).unlink()
     with pytest.raises(RetraceError, match=r"needs the file .*\.bin"):
         open_scene(tmp_path / "a.gltf")
+
+
+def test_a_gltf_finds_files_whose_names_are_escaped(tmp_path):
+    room().export(path := tmp_path / "a.gltf")
+    for part in tmp_path.glob("gltf_buffer*"):
+        part.rename(tmp_path / part.name.replace("gltf_", "my "))
+    path.write_text(path.read_text().replace("gltf_buffer", "my%20buffer"))
+    assert open_scene(path).floor_map(0.6).clearance_at(np.zeros(2)) == pytest.approx(1, abs=0.03)
 
 
 def test_a_compressed_scene_is_refused_by_name(shared_data):

@@ -61,6 +61,8 @@ def atomic_path(path: PathLike, *, replace: bool = True) -> Iterator[Path]:
     target = Path(os.path.realpath(path))  # Write through a link, not over it.
     scratch = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            raise OSError("it is a device or a pipe")
         target.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
         for written in (*scratch.glob("*"), scratch):
@@ -72,9 +74,9 @@ def atomic_path(path: PathLike, *, replace: bool = True) -> Iterator[Path]:
     except OSError as error:
         raise LimitError(f"cannot write {path}: {describe(error)}") from None
     finally:
-        if scratch.is_dir():
+        if os.path.isdir(scratch):
             shutil.rmtree(scratch)
-        elif scratch.exists():
+        elif os.path.exists(scratch):
             scratch.unlink()
 
 
@@ -94,16 +96,16 @@ def checked_name(name: str, kind: str) -> str:
     return name
 
 
-def make_folder(path: Path) -> None:
+def make_folder(path: Path, *, private: bool = False) -> None:
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(0o700 if private else 0o777, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         raise RetraceError(f"cannot write in the folder {path}: {describe(error)}") from None
 
 
 def refuse_existing(path: PathLike) -> None:
-    if os.path.exists(path):
+    if os.path.exists(os.path.realpath(path)):  # Where it would be written, however it is spelled.
         raise ExistsError(
             f"{path} already exists; choose another name, or replace it with --force "
             "(overwrite=True in Python)"
@@ -111,7 +113,7 @@ def refuse_existing(path: PathLike) -> None:
 
 
 def refuse_full_folder(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if os.path.exists(path) and (not path.is_dir() or any(path.iterdir())):
         raise ExistsError(f"{path} already exists; name a new or empty folder")
 
 

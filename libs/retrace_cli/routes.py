@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import retrace
-from retrace.files import refuse_existing, write_text
+from retrace.files import make_folder, refuse_existing, write_text
 from retrace.navigation.bundle import Bundle
 from retrace.navigation.replay import draw_replay
 from retrace.routes.pictures import DEFAULT_HFOV_DEG
@@ -64,6 +64,8 @@ def _teach(options: argparse.Namespace) -> Output:
 
 def _replay(options: argparse.Namespace) -> Output:
     route = retrace.Route.load(options.route)
+    if options.out is not None:
+        make_folder(options.out)  # Fail now, not after the work.
     steps = retrace.replay(
         route,
         options.recording,

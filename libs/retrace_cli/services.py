@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from retrace.files import refuse_existing
 from retrace_cli.output import Commands, Output
 from retrace_rpc.settings import PORTS, Settings
 
+SCORED_ROUTES = 100
 # For each command: its actions, with their help and their arguments.
 ACTIONS = {
     "models": {
@@ -18,6 +20,7 @@ ACTIONS = {
         "show": ("describe a version", "model"),
         "push": ("upload a model's folder, or `default`", "folder"),
         "pull": ("download a version into a new folder", "model", "--out"),
+        "score": ("score a version that has no score, on 100 validation routes", "model"),
         "tag": ("point a tag at a version", "tag", "model"),
         "rollback": ("move a tag back to where it was (default: best)", "tag?"),
     },
@@ -25,6 +28,7 @@ ACTIONS = {
         "list": ("list runs",),
         "cancel": ("stop a run, keeping what it has done", "name"),
         "resume": ("queue a cancelled or failed run again", "name"),
+        "delete": ("free the disk of a run that has ended; its models stay", "name"),
     },
     "routes": {
         "list": ("list stored routes",),
@@ -75,21 +79,21 @@ def add_commands(commands: Commands) -> None:
 
 
 def _up(options: argparse.Namespace) -> Output:
-    from retrace_services import stack
+    from retrace_services.stack import control as stack
 
     stack.up(Settings.from_environment(), options.engine)
     return _status(options)
 
 
 def _down(options: argparse.Namespace) -> Output:
-    from retrace_services import stack
+    from retrace_services.stack import control as stack
 
     stack.down(settings := Settings.from_environment())
     return Output({"home": str(settings.home)}, f"Stopped. The data is in {settings.home}")
 
 
 def _status(options: argparse.Namespace) -> Output:
-    from retrace_services import stack
+    from retrace_services.stack import control as stack
 
     settings = Settings.from_environment()
     services, links = stack.status(settings), stack.dashboards(settings)
@@ -130,6 +134,13 @@ def _models(options: argparse.Namespace) -> Output:
             versions = registry.versions()
         case "push":
             versions = [registry.push(options.folder)]
+        case "score":
+            version = registry.get(options.model)
+            versions = [
+                version
+                if version.score.routes
+                else registry.record_score(version.id, _validate(version.id))
+            ]
         case "tag":
             versions = [registry.tag(options.tag, options.model)]
         case "rollback":
@@ -149,7 +160,18 @@ def _models(options: argparse.Namespace) -> Output:
         )
         for version in versions
     ]
-    return Output({"versions": [wire.as_json(version) for version in versions]}, _table(rows))
+    values = [wire.as_json(version) for version in versions]
+    text = json.dumps(values[0], indent=2) if options.action == "show" else _table(rows)
+    return Output({"versions": values}, text)
+
+
+def _validate(model: str) -> dict[str, Any]:
+    from retrace.evaluation import metrics, suite
+    from retrace_rpc.clients.trainer import TrainerClient
+
+    jobs = suite.plan_jobs(routes=SCORED_ROUTES, purpose="validation")
+    batches = TrainerClient(Settings.from_environment()).evaluate(model, jobs)
+    return metrics.summarise(suite.gather(jobs, batches, progress=True))
 
 
 def _runs(options: argparse.Namespace) -> Output:

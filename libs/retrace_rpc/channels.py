@@ -60,10 +60,15 @@ class Conversation(Generic[Request, Response]):
 
     def ask(self, request: Request, seconds: float) -> Response:
         self._requests.put(request)
-        with translated(self._service), watchdog.within(seconds, self._call.cancel):
-            response = next(self._call, None)
-        if response is None:
-            raise UnavailableError(f"the {self._service} service ended the run; start another")
+        try:
+            with translated(self._service), watchdog.within(seconds, self._call.cancel):
+                if (response := next(self._call, None)) is None:
+                    raise UnavailableError(
+                        f"the {self._service} service ended the run; start another"
+                    )
+        except BaseException:
+            self.close()  # Or gRPC's sending thread would wait on our queue for ever.
+            raise
         return response
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from retrace.errors import NotFoundError, StateError
 from retrace.evaluation.suite import Job, Result, run_job
+from retrace.files import checked_name
 from retrace.navigation.bundle import Bundle
 from retrace.navigation.model import Model
 from retrace.registry.store import Store
@@ -32,9 +33,13 @@ class QueuedHost:
     """Students go to the registry, tasks to Redis, and shards come back through the store."""
 
     def __init__(
-        self, settings: Settings, recipe: dict[str, Any], report: Callable[[Progress], None]
+        self,
+        settings: Settings,
+        run: str,
+        recipe: dict[str, Any],
+        report: Callable[[Progress], None],
     ) -> None:
-        self.report, self._recipe = report, recipe
+        self.report, self._run, self._recipe = report, checked_name(run, "run"), recipe
         self._redis, self._store = tasks.connect(settings), Store(settings.store_url)
         self._registry = RegistryClient(settings)
 
@@ -48,6 +53,7 @@ class QueuedHost:
                     episodes=job.episodes,
                     student_share=job.student_share,
                     shove=job.shove,
+                    run=self._run,
                 ),
             )
             for job in jobs
@@ -135,5 +141,7 @@ def _body(**fields: Any) -> bytes:
 
 
 def _keys(body: bytes) -> tuple[str, str]:
-    name = hashlib.sha256(body).hexdigest()[:32]
-    return f"shards/{name}.shard", f"tokens/{name}.npy"
+    """Of a collection's shard, and of its tokens."""
+    run = checked_name(rollout_pb2.Task.FromString(body).collection.run, "run")
+    stem = f"shards/{run}/{hashlib.sha256(body).hexdigest()[:32]}"
+    return f"{stem}.shard", f"{stem}.npy"

@@ -21,11 +21,10 @@ from retrace_rpc.channels import SIZE_OPTIONS
 from retrace_rpc.settings import METRICS_PORT, Settings, join_address
 from retrace_rpc.status import CODES
 
-THREADS, MAX_CALLS = (
-    32,
-    1024,
-)  # Calls past the first wait their turn, and past the second are refused.
-IDLE_S = 60.0  # A client that sends nothing for this long in mid-stream is cut off.
+MAX_CALLS = 256  # Above the most workers, who all pull a model at the start of a round.
+IDLE_S = 60.0  # How long a client may take over a stream's first message, or any of an upload's.
+# A drive may rightly fall silent, as when its camera does. Pings find a client that has gone.
+KEEPALIVE_OPTIONS = [("grpc.keepalive_time_ms", 20_000), ("grpc.http2.max_pings_without_data", 0)]
 GRACE_S = 2.0
 
 CALLS = prometheus_client.Counter("retrace_rpc_calls", "Finished calls", ["method", "code"])
@@ -62,10 +61,14 @@ def serving(
     """Serve the service of this full name. The event is set when a signal asks it to stop."""
     settings.require_tls_for(settings.host)
     server = grpc.server(
-        ThreadPoolExecutor(THREADS),
+        ThreadPoolExecutor(MAX_CALLS),
         interceptors=[_Guard()],
         maximum_concurrent_rpcs=MAX_CALLS,
-        options=[*SIZE_OPTIONS, ("grpc.so_reuseport", 0)],  # Or a second copy would share the port.
+        options=[
+            *SIZE_OPTIONS,
+            *KEEPALIVE_OPTIONS,
+            ("grpc.so_reuseport", 0),
+        ],  # Or a second copy would share the port.
     )
     register(server)
     checks = health.HealthServicer()
@@ -123,8 +126,9 @@ class _Guard(grpc.ServerInterceptor):
         kind = next(kind for kind in kinds if getattr(handler, kind))
 
         def call(request: Any, context: grpc.ServicerContext) -> Any:
-            requests = _patient(request, context) if handler.request_streaming else request
-            return getattr(handler, kind)(requests, context)
+            if handler.request_streaming:
+                request = _timed(request, context, only_first=handler.response_streaming)
+            return getattr(handler, kind)(request, context)
 
         def unary(request: Any, context: grpc.ServicerContext) -> Any:
             with _accounted(method, context):
@@ -137,13 +141,17 @@ class _Guard(grpc.ServerInterceptor):
         return handler._replace(**{kind: streaming if handler.response_streaming else unary})
 
 
-def _patient(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+def _timed(
+    requests: Iterator[Any], context: grpc.ServicerContext, only_first: bool
+) -> Iterator[Any]:
     while True:
         with watchdog.within(IDLE_S, context.cancel):
             request = next(requests, None)
         if request is None:
             return
         yield request
+        if only_first:
+            yield from requests
 
 
 @contextmanager

@@ -36,13 +36,14 @@ class Settings(Record):
 
     store: str = ""  # A folder or s3://BUCKET/PREFIX. By default, in home.
     scenes: Path | None = None  # The folder in which workers find scenes by name.
+    datasets: Path | None = None  # Compose mounts it.
     model: str = "default"  # What the robot services drive with, unless a run names another.
     workers: int = Field(
         default_factory=lambda: min(core_count(), MAX_WORKERS), ge=1, le=MAX_WORKERS
     )
     gpus: int = Field(default=0, ge=0, le=64)  # Spreads the workers, and trains with DDP.
 
-    @field_validator("home", "tls_dir", "scenes")
+    @field_validator("home", "tls_dir", "scenes", "datasets")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         """Services do not run in the folder where the user typed it."""

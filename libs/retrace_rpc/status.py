@@ -1,5 +1,6 @@
 """Our errors as gRPC status codes, and back."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -42,10 +43,14 @@ def translated(service: str) -> Iterator[None]:
 
 def patiently(call: Callable[..., T], *arguments: Any, stop: threading.Event | None = None) -> T:
     """Repeat a call that is safe to repeat, while what it needs is restarting."""
-    deadline_s = time.monotonic() + OUTAGE_S
+    deadline_s, cause = time.monotonic() + OUTAGE_S, ""
     while True:
         try:
             return call(*arguments)
-        except errors.UnavailableError:
+        except errors.UnavailableError as error:
+            if str(error) != cause:
+                logging.getLogger("retrace").warning(
+                    "waiting", extra={"fields": {"cause": (cause := str(error))}}
+                )
             if (stop or threading.Event()).wait(0.5) or time.monotonic() > deadline_s:
                 raise

@@ -5,11 +5,13 @@ lease, the owner sends again whatever is unfinished, and if the owner dies, work
 """
 
 import logging
+import math
 import secrets
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import redis
@@ -20,12 +22,13 @@ from retrace.errors import RetraceError, StateError, UnavailableError, describe
 from retrace_rpc import tls
 from retrace_rpc.server import log, note
 from retrace_rpc.settings import Settings, split_address
-from retrace_rpc.status import OUTAGE_S, patiently
+from retrace_rpc.status import patiently
 
 TASKS, GROUP, SET_ASIDE = "retrace:tasks", "workers", "retrace:set-aside"
 LEASE_S = 15
 HEARTBEAT_S, RECLAIM_S = 1.0, 8.0
 MAX_ATTEMPTS = 3
+LONGEST_TASK_S = 900.0  # Then its worker counts as hung, and another takes it.
 
 
 def connect(settings: Settings) -> Any:
@@ -63,33 +66,33 @@ def run_batch(
 ) -> Generator[tuple[int, bytes], None, None]:
     """Yield (index, result) once for each task, as they finish. Raises if one is set aside."""
     batch, pending = secrets.token_hex(8), dict(enumerate(bodies))
-    cursor, heard_s = b"0", time.monotonic()
+    cursor = b"0"
+
+    def read() -> list[tuple[bytes, dict[bytes, bytes]]]:
+        try:
+            if not client.exists(_lease(batch)):
+                _submit(client, stream, batch, pending)
+            streams = client.xread({_results(batch): cursor}, count=64, block=1000)
+        except redis.AuthenticationError:
+            raise StateError("Redis refused the password; check RETRACE_REDIS_PASSWORD") from None
+        except redis.RedisError as error:
+            raise UnavailableError(
+                f"Redis failed ({describe(error)}); see `retrace status`"
+            ) from None
+        return streams[0][1] if streams else []
+
     try:
-        while pending and wanted():
-            try:
-                if not client.expire(_lease(batch), LEASE_S):
-                    _submit(client, stream, batch, pending)
-                streams = client.xread({_results(batch): cursor}, count=64, block=1000)
-                heard_s = time.monotonic()
-            except redis.RedisError as error:
-                if time.monotonic() - heard_s > OUTAGE_S or isinstance(
-                    error, redis.AuthenticationError
-                ):
-                    raise UnavailableError(
-                        f"Redis failed ({describe(error)}); see `retrace status`"
-                    ) from None
-                time.sleep(0.5)
-                continue
-            for cursor, fields in streams[0][1] if streams else ():  # noqa: B007
-                index = int(fields[b"index"])
-                if pending.pop(index, None) is None:
-                    continue  # Done twice.
-                if b"reason" in fields:
-                    raise StateError(f"a task was set aside: {fields[b'reason'].decode()}")
-                yield index, fields[b"result"]
-            if streams:
-                with suppress(redis.RedisError):
-                    client.xdel(_results(batch), *(entry for entry, _ in streams[0][1]))
+        with _beating(lambda: client.expire(_lease(batch), LEASE_S)):
+            while pending and wanted():
+                for cursor, fields in patiently(read):
+                    with suppress(redis.RedisError):
+                        client.xdel(_results(batch), cursor)
+                    index = int(fields[b"index"])
+                    if pending.pop(index, None) is None:
+                        continue  # Done twice.
+                    if b"reason" in fields:
+                        raise StateError(f"a task was set aside: {fields[b'reason'].decode()}")
+                    yield index, fields[b"result"]
     finally:
         with suppress(redis.RedisError):
             client.delete(_lease(batch), _results(batch))
@@ -128,10 +131,12 @@ class Worker:
         self._client, self._name, self._work = client, name, work
         self._next_reclaim_s = 0.0
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, paused: Callable[[], bool] = lambda: False) -> None:
         while not stop.is_set():
             try:
-                if taken := self._reclaim() or self._take():
+                if paused():
+                    stop.wait(0.1)
+                elif taken := self._reclaim() or self._take():
                     self._do(*taken, stop)
             except redis.RedisError as error:
                 if "NOGROUP" in str(error):
@@ -168,9 +173,14 @@ class Worker:
         if not self._client.exists(_lease(batch)):
             return self._finish(entry, task, {})
         if attempt > MAX_ATTEMPTS:
-            return self._finish(entry, task, {"reason": f"its worker died {MAX_ATTEMPTS} times"})
+            return self._finish(
+                entry, task, {"reason": f"its worker died or hung {MAX_ATTEMPTS} times"}
+            )
+        hold = partial(
+            self._client.xclaim, self._stream, GROUP, self._name, 0, [entry], justid=True
+        )
         try:
-            with self._heartbeat(entry):
+            with _beating(hold, LONGEST_TASK_S):
                 # A dead registry is not the task's fault, and costs it no attempt.
                 result = patiently(self._work, task[b"body"], stop=stop)
         except Exception as error:  # Whatever a task does, the worker goes on to the next.
@@ -179,9 +189,7 @@ class Worker:
             if attempt >= MAX_ATTEMPTS and not stop.is_set():
                 return self._finish(entry, task, {"reason": reason})
             # Mark it as long idle, so that it is tried again at once.
-            self._client.xclaim(
-                self._stream, GROUP, self._name, 0, [entry], idle=int(1000 * RECLAIM_S), justid=True
-            )
+            hold(idle=int(1000 * RECLAIM_S))
             self._next_reclaim_s = 0.0
         else:
             self._finish(entry, task, {"result": result})
@@ -197,17 +205,21 @@ class Worker:
                 transaction.xadd(SET_ASIDE, {"body": task[b"body"], **outcome}, maxlen=1000)
             transaction.xack(self._stream, GROUP, entry).xdel(self._stream, entry).execute()
 
-    @contextmanager
-    def _heartbeat(self, entry: bytes) -> Iterator[None]:
-        def beat() -> None:
-            while not done.wait(HEARTBEAT_S):
-                with suppress(redis.RedisError):
-                    self._client.xclaim(self._stream, GROUP, self._name, 0, [entry], justid=True)
 
-        done, thread = threading.Event(), threading.Thread(target=beat, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+@contextmanager
+def _beating(beat: Callable[[], object], longest_s: float = math.inf) -> Iterator[None]:
+    """Tell Redis every second that we are alive, whatever the block is busy with."""
+    done, deadline_s = threading.Event(), time.monotonic() + longest_s
+
+    def repeat() -> None:
+        while not done.wait(HEARTBEAT_S) and time.monotonic() < deadline_s:
+            with suppress(redis.RedisError):
+                beat()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -7,7 +7,7 @@ import numpy as np
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from retrace.errors import RetraceError
+from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
 from retrace.navigation.localiser import Fix
 from retrace.navigation.model import Sight
@@ -18,9 +18,12 @@ from retrace_rpc.v1 import places_pb2, robot_pb2
 M = TypeVar("M", bound=Message)
 
 
-def pack(kind: type[M], values: dict[str, Any]) -> M:
-    """For flat records whose fields have the message's names. Others are left out."""
-    return json_format.ParseDict(values, kind(), ignore_unknown_fields=True)
+def pack(kind: type[M], values: dict[str, Any], *, strict: bool = False) -> M:
+    """For flat records with the message's field names. Others are left out, unless `strict`."""
+    try:
+        return json_format.ParseDict(values, kind(), ignore_unknown_fields=not strict)
+    except json_format.ParseError as error:
+        raise RetraceError(f"bad {kind.__name__}: {describe(error)}") from None
 
 
 def unpack(message: Message) -> dict[str, Any]:

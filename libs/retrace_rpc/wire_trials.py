@@ -1,6 +1,5 @@
 """Evaluation jobs and results as messages. Apart from `wire`, as a robot has no simulator."""
 
-import io
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +85,7 @@ def unpack_results(packed: pb.TrialResults) -> list[Result]:
         film = None
         if message.HasField("film"):
             steps = [wire.unpack_step(decision) for decision in message.film.decisions]
-            film = Film(Route.load(io.BytesIO(message.film.route)), list(message.film.jpegs), steps)
+            film = Film(Route.load(message.film.route), list(message.film.jpegs), steps)
         outcome: Any = pb.Outcome.Name(message.outcome).removeprefix("OUTCOME_").lower()
         trial = Trial(
             outcome, wire.unpack_poses(message.taught), wire.unpack_poses(message.driven), film

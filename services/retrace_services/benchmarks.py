@@ -25,7 +25,7 @@ from retrace_rpc.clients.registry import RegistryClient
 from retrace_rpc.clients.robot import PlacesClient, RemoteNavigator
 from retrace_rpc.queued import QueuedHost
 from retrace_rpc.settings import Settings
-from retrace_services.stack import scratch_stack
+from retrace_services.stack.control import scratch_stack
 
 WORLDS_PER_WORKER = 12
 NULL_TASKS = 4000
@@ -62,7 +62,9 @@ def time_queue(model: str, seed: int) -> Rows:
             episodes = [e for shard in shards for e in read_shard(shard, with_jpegs=False)]
             return sum(len(e.taught.poses) + len(e.repeat.poses) for e in episodes) / seconds
 
-        queued = frames_per_s(QueuedHost(settings, {}, lambda _: None), settings.home / "queued")
+        queued = frames_per_s(
+            QueuedHost(settings, "bench", {}, lambda _: None), settings.home / "queued"
+        )
         local = frames_per_s(LocalHost(settings.workers), settings.home / "local")
     return [row("queue", queued, local, "frames/s")]
 

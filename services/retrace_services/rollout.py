@@ -53,10 +53,11 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
         return self._simulator.submit(self._step, request.robot, twist).result()
 
     def work(self, runner: Callable[[bytes], bytes], body: bytes) -> bytes:
-        """Do a queued task. One takes seconds, so it waits for a robot that is being driven."""
-        while time.monotonic() - self._driven_s < ROBOT_PRIORITY_S:
-            time.sleep(0.1)
         return self._simulator.submit(runner, body).result()
+
+    def is_driving(self) -> bool:
+        """A queued task takes seconds, so none is taken while a robot is being driven."""
+        return time.monotonic() - self._driven_s < ROBOT_PRIORITY_S
 
     def _reset(self, job: Job) -> pb.ResetResponse:
         scene, robot = open_scene(job.scene), None
@@ -125,4 +126,4 @@ def serve(settings: Settings) -> None:
     with serving(
         settings, settings.listen_port("rollout", slot), "retrace.v1.RolloutService", register
     ) as stop:
-        worker.run(stop)
+        worker.run(stop, service.is_driving)

@@ -1,6 +1,6 @@
 import pytest
 
-from retrace_services.stack import scratch_stack
+from retrace_services.stack.control import scratch_stack
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from retrace.training.recipes import load_recipe
 from retrace_rpc.clients.trainer import ACTIVE, TrainerClient
 from retrace_rpc.settings import Settings
 from retrace_services.rollout import claim_slot
-from retrace_services.stack import scratch_stack
+from retrace_services.stack.control import scratch_stack
 from waiting import LOOPBACK, eventually, listening_hosts, processes_of
 
 SETTINGS = {
@@ -89,7 +89,7 @@ def test_a_run_works_with_its_store_in_s3(bucket):
         assert remote_run(settings)["samples"] > 0
         assert not (settings.home / "store").exists()
     store = Store(bucket)
-    assert [len(store.names(folder)) for folder in ("shards", "versions", "tokens")] == [2, 2, 0]
+    assert [len(store.names(folder)) for folder in ("shards/run", "versions")] == [2, 2]
 
 
 def test_workers_spread_over_the_gpus_for_egl_and_cuda_alike(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from retrace.navigation.bundle import Bundle
 from retrace.training.recipes import load_recipe
 from retrace_rpc import tasks
 from retrace_rpc.clients.trainer import TrainerClient
-from retrace_services import stack as stacks
+from retrace_services.stack import control as stacks
 from waiting import LOOPBACK, eventually, listening_hosts, processes_of
 
 FLAGS = "smoke --worlds 8 --episodes 2 --epochs 1 --batch 16 --json"
@@ -64,7 +64,7 @@ def test_a_queued_run_survives_kills_and_ends_as_a_local_one_does(run, stack, tm
         for shards in (
             stack.home.glob("runs/*/run/shards/*.shard"),
             tmp_path.glob("shards/*.shard"),
-            stack.home.glob("store/shards/*.shard"),
+            stack.home.glob("store/shards/*/*.shard"),
         )
     )
     assert len(set(ours)) == 16
@@ -113,7 +113,9 @@ def test_a_queued_evaluation_equals_a_local_one(run, cli, refusal, tmp_path):
     assert "cannot name a scene" in refusal(*arguments, "--remote", "--scene", "../a.glb")
 
 
-def test_a_run_is_cancelled_and_resumed(run, stack, cli):
+def test_a_run_is_cancelled_resumed_scored_and_deleted(run, stack, cli, monkeypatch):
+    (stack.home / "runs/damaged").mkdir()
+    (stack.home / "runs/damaged/record.json").write_text("{")
     trainer = TrainerClient(stack)
     trainer.start(
         "second", load_recipe("smoke", seed=1, rounds=1, episodes=1, epochs=1, validation_routes=0)
@@ -125,6 +127,12 @@ def test_a_run_is_cancelled_and_resumed(run, stack, cli):
     *_, ended = trainer.watch("second")
     assert ended.model == cli("models", "show", "latest")["versions"][0]["id"]
 
+    monkeypatch.setattr("retrace_cli.services.SCORED_ROUTES", 1)
+    assert cli("models", "score", "latest")["versions"][0]["score"]["routes"] == 1
+    assert len(list(stack.home.rglob("second"))) == 2
+    cli("runs", "delete", "second")
+    assert not list(stack.home.rglob("second"))
+
 
 def test_all_is_on_loopback_and_down_leaves_nothing_running_and_loses_nothing(run, stack, cli):
     models = cli("models", "list")
@@ -134,3 +142,5 @@ def test_all_is_on_loopback_and_down_leaves_nothing_running_and_loses_nothing(ru
     stacks.up(stack, "supervisor")
     assert cli("models", "list") == models
     assert all(service["healthy"] and service["pid"] for service in cli("status")["services"])
+    os.kill(int((stack.home / "supervisord.pid").read_text()), signal.SIGKILL)
+    eventually(lambda: not processes_of(stack.home), 30)

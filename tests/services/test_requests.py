@@ -7,6 +7,7 @@ import threading
 import time
 import urllib.request
 from contextlib import closing
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -19,7 +20,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import retrace
 from retrace.errors import RetraceError, StateError, UnavailableError
 from retrace.navigation.bundle import Bundle
-from retrace_rpc import tasks, wire
+from retrace_rpc import server, tasks, wire
 from retrace_rpc.channels import is_healthy, open_channel
 from retrace_rpc.clients.registry import RegistryClient
 from retrace_rpc.clients.robot import PlacesClient, RemoteNavigator
@@ -33,7 +34,8 @@ from retrace_rpc.v1 import (
     rollout_pb2,
     trainer_pb2,
 )
-from retrace_services import stack as stacks
+from retrace_services.stack import control as stacks
+from retrace_services.stack.engines import Supervisor
 from waiting import eventually
 
 NAMES = dict(zip(PORTS, ("Registry", "Trainer", "Place", "Policy", "Rollout"), strict=True))
@@ -283,7 +285,7 @@ def test_a_batch_is_sent_again_if_redis_forgets_it(stack):
 
 
 def test_the_robot_needs_neither_redis_nor_the_cluster_but_stops_without_places(stack, drive):
-    supervisor = stacks._supervisor(stack)
+    supervisor = Supervisor(stack).rpc
     for group in ("rollout", "trainer", "registry", "redis"):
         supervisor.stopProcessGroup(group)
     with closing(RemoteNavigator(stack, "hall", simulated=True)) as remote:
@@ -292,3 +294,32 @@ def test_the_robot_needs_neither_redis_nor_the_cluster_but_stops_without_places(
         with pytest.raises(UnavailableError, match="places"):
             remote.step(drive.frames[3], 0.75)
     eventually(lambda: '"stopped"' in (stack.home / "logs/trainer.log").read_text())
+
+
+def test_up_starts_what_is_stopped_and_refuses_other_settings(stack):
+    Supervisor(stack).rpc.stopProcess("policy")
+    stacks.up(stack)
+    assert all(service.healthy for service in stacks.status(stack))
+    with pytest.raises(StateError, match="down"):
+        stacks.up(stack.model_copy(update={"workers": 3}))
+
+
+def test_a_refused_run_leaves_no_thread_behind(stack):
+    before = threading.active_count()
+    for journey in [{}] * 20 + [{"start_frame": -1}, {"backwards": True}]:
+        with pytest.raises(RetraceError):
+            RemoteNavigator(stack, "absent", **journey)
+    eventually(lambda: threading.active_count() <= before + 2, 10)
+
+
+@pytest.mark.parametrize(("only_first", "cancelled"), [(True, False), (False, True)])
+def test_a_drive_may_fall_silent_but_an_upload_may_not(only_first, cancelled, monkeypatch):
+    def slow_client():
+        yield "first"
+        time.sleep(0.6)
+        yield "second"
+
+    monkeypatch.setattr(server, "IDLE_S", 0.2)
+    context = Mock()
+    assert list(server._timed(slow_client(), context, only_first)) == ["first", "second"]
+    assert context.cancel.called == cancelled

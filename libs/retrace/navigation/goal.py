@@ -4,8 +4,9 @@ import math
 
 from retrace.routes.recordings import FRAME_PERIOD_S
 
-MIN_APPROACH_M = 0.3
-JUMP_M = 3.0  # An estimate that moves this far at once was found anew, and did not drive there.
+MIN_APPROACH_M = 0.2
+# An estimate that moves this far at once, or out of sight, was found anew and did not drive there.
+JUMP_M, UNSEEN_JUMP_M = 3.0, 0.5
 OVERSHOOT_M = 0.3
 ZONE_M, STOP_M = 0.15, 0.04
 EVIDENCE_S = 0.7
@@ -18,19 +19,20 @@ class Goal:
         # A route, or a part of one, that is shorter than the zone asks for no approach.
         self._approach_m = min(MIN_APPROACH_M, length_m / 2) if length_m > ZONE_M else -math.inf
         self._remaining_m = self._farthest_m = -math.inf
-        self._in_zone_s = 0.0
+        self._in_zone_s, self._jump_m = 0.0, JUMP_M
 
     def observe(self, remaining_m: float, dt_s: float) -> None:
         before_m, self._remaining_m = self._remaining_m, remaining_m
-        if abs(self._remaining_m - before_m) > JUMP_M:
+        if abs(self._remaining_m - before_m) > self._jump_m:
             self._farthest_m = self._remaining_m
+        self._jump_m = JUMP_M
         self._farthest_m = max(self._farthest_m, self._remaining_m)
         in_zone = self.ahead and self._remaining_m < ZONE_M
         # However long the gap before it, one frame is one frame's evidence.
         self._in_zone_s = self._in_zone_s + min(dt_s, FRAME_PERIOD_S) if in_zone else 0.0
 
     def lose_sight(self) -> None:
-        self._in_zone_s = 0.0
+        self._in_zone_s, self._jump_m = 0.0, UNSEEN_JUMP_M
 
     @property
     def ahead(self) -> bool:

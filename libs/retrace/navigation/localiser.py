@@ -17,18 +17,24 @@ from retrace.geometry import Array
 from retrace.navigation.appearance import Appearance
 from retrace.navigation.model import Sight, window
 from retrace.navigation.survey import Survey, blank_level
+from retrace.routes.recordings import FRAME_PERIOD_S
 
 BIN_M = 0.04
 MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
 BAND_M, BAND_KEYFRAMES = 1.0, 5  # Each way, whichever is longer.
 SCORED_IN_BAND, SCORED_ON_ROUTE = 16, 1000
 APPEARANCE_POWER = 5.0
+SCALE_MEMORY_M = 2.0
 
 # Trust is a running sum of evidence, held between 0 and FULL. It takes much to gain and little
 # to keep: a search tries the whole route, where something always looks alike.
 FULL_TRUST = 6.0
-GAIN_BAR, HINTED_GAIN_BAR, KEEP_BAR = 2.0, 0.5, -2.5
+KEEP_BAR, GAIN_BAR = -2.5, 4.2
+HINTED_GAIN_BAR = 2.0  # Where it was expected to be.
+SEQUENCE_GAIN_BAR = 0.0  # Place after place has matched in order, which look-alikes do not.
 TRUSTED_FROM = 4.0
+# Recent evidence above this is too little to drive on, but the guess is worth keeping and telling.
+PLAUSIBLE_FROM = -3.2
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,10 @@ class Localiser:
         self._bins_m = np.arange(-MARGIN_M, survey.arcs_m[-1] + MARGIN_M, BIN_M)
         self._hint_m = self._arc_m = start_m  # The hint is where it should start, or last was.
         self._first_bin, self._belief = 0, self._prior()
-        self._trust, self._trusted = 0.0, False
+        self._trust, self._trusted, self._recent_evidence = 0.0, False, PLAUSIBLE_FROM
         self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
+        # Arc for each metre driven. In a wide, bare space the matcher sees steps as far too short.
+        self._scale = 1.0
         self._ticks = 0
 
     def update(self, rgb: Array, moved_m: float, dt_s: float) -> Fix:
@@ -72,7 +80,7 @@ class Localiser:
         level = blank_level(rgb)
         blank = not math.isnan(level)
         if blank and not self._expects_blank(level):
-            return Fix(self._guess(), 0.0, blind=not 8 < level < 248)
+            return Fix(self._guess(), 0.0, blind=not 25 < level < 230)
 
         self._ticks += 1
         tokens = self._model.encode([rgb], survey.live_zoom)
@@ -92,13 +100,16 @@ class Localiser:
         evidence = KEEP_BAR if blank else self._evidence(near_logit, score)
         self._judge(evidence, self._arc_m - before_m, moved_m, dt_s)
         may_drive = self._trusted and evidence > KEEP_BAR - 1.5
-        remaining_m = self._goal_m - self._arc_m
+        remaining_m = (self._goal_m - self._arc_m) / min(max(self._scale, 0.3), 1.0)
         return Fix(
             self._guess(), self._trust / FULL_TRUST, remaining_m, sight if may_drive else None
         )
 
     def _guess(self) -> int | None:
-        return self._survey.frame_at(self._arc_m) if self._trust > 0 else None
+        return self._survey.frame_at(self._arc_m) if self._plausible() else None
+
+    def _plausible(self) -> bool:
+        return self._trusted or self._recent_evidence > PLAUSIBLE_FROM
 
     def _expects_blank(self, level: float) -> bool:
         """A plain wall that the teacher also faced here is no fault of the camera's."""
@@ -138,7 +149,10 @@ class Localiser:
         sources = np.arange(first, end) - self._first_bin + reach
         self._first_bin = first
         self._belief = np.interp(sources, np.arange(len(moved)), moved, 0, 0)
-        self._belief += 1e-4 / len(sources) if self._trusted else 0.1 * self._prior()
+        if self._trusted:
+            self._belief += 1e-4 / len(sources)
+        else:
+            self._belief += (0.002 if self._plausible() else 0.1) * self._prior()
         self._weigh(1.0)
 
     def _keyframes_to_score(self) -> Array:
@@ -176,21 +190,27 @@ class Localiser:
 
     def _judge(self, evidence: float, advance_m: float, moved_m: float, dt_s: float) -> None:
         steady = abs(advance_m) < 3.0
-        if self._trust > 0 and steady:
+        if self._plausible() and steady:
             self._slip_m += 0.25 * (advance_m - moved_m - self._slip_m)
         else:
             self._slip_m = 0.0
         if self._trusted:
             bar = KEEP_BAR
+        elif self._slip_m > 0.25:
+            bar = SEQUENCE_GAIN_BAR
         else:
             bar = HINTED_GAIN_BAR if abs(self._arc_m - self._hint_m) < 1.5 else GAIN_BAR
             self._trust *= steady
         # Frames that come faster than 4 Hz repeat each other, and bring no more evidence.
-        gain = (evidence - bar) * min(1.0, dt_s / 0.25)
+        weight = min(1.0, dt_s / FRAME_PERIOD_S)
+        self._recent_evidence += 0.25 * weight * (max(evidence, -6) - self._recent_evidence)
+        gain = weight * (evidence - bar)
         self._trust = min(max(self._trust + gain, 0.0), FULL_TRUST)
         self._trusted = self._trust > 0 if self._trusted else self._trust >= TRUSTED_FROM
         if self._trusted:
             self._hint_m = self._arc_m
+            gain = moved_m / (moved_m + SCALE_MEMORY_M)
+            self._scale += gain * (advance_m / moved_m - self._scale) if moved_m > 1e-4 else 0.0
 
 
 def _checked_frame(name: str, frame: int | None, default: int, lowest: int, frames: int) -> int:

@@ -20,6 +20,7 @@ from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import Route
 
 MAX_TICK_S = 1.0  # After a longer gap the base has timed out, and stopped by itself.
+CLOCK_RESET_S = 5.0  # A time this far back is a clock that was set, and not an old frame.
 WAIT_BEFORE_SEARCH_S = 0.75
 SEARCH_YAW_RATE_RAD_S = 0.6
 
@@ -87,8 +88,9 @@ class Navigator:
         if self._last.state is State.ARRIVED:
             return self._last
         dt_s = FRAME_PERIOD_S if self._time_s is None else float(time_s) - self._time_s
-        self._time_s = float(time_s)
-        if dt_s <= 0:  # An old frame, or a clock that was set back: the next one will tell.
+        if not -CLOCK_RESET_S < dt_s <= 0:
+            self._time_s = float(time_s)
+        if dt_s <= 0:
             return self.miss()
         dt_s = min(dt_s, MAX_TICK_S)
         if self._last.state is State.FOLLOWING:
@@ -103,7 +105,6 @@ class Navigator:
     def miss(self) -> Step:
         """Call this in place of `step` when a frame is missing or too old to use."""
         if self._last.state is not State.ARRIVED:
-            self._goal.lose_sight()
             self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0)
         return self._last
 

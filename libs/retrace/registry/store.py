@@ -8,7 +8,7 @@ from pathlib import Path
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from retrace.errors import NotFoundError, RetraceError, UnavailableError, describe
+from retrace.errors import NotFoundError, RetraceError, StateError, UnavailableError, describe
 from retrace.files import atomic_path
 
 
@@ -63,8 +63,9 @@ class Store:
             return []
 
     def delete(self, key: str) -> None:
-        with self._at(key) as path:
-            self._fs.rm_file(path)
+        """An object, or a folder of them."""
+        with suppress(NotFoundError), self._at(key) as path:
+            self._fs.rm(path, recursive=True) if self._fs.isdir(path) else self._fs.rm_file(path)
 
     @contextmanager
     def _at(self, key: str) -> Iterator[str]:
@@ -72,6 +73,10 @@ class Store:
             yield f"{self._root}/{key}"
         except FileNotFoundError:
             raise NotFoundError(f"the store has no {key}; check RETRACE_STORE") from None
+        except PermissionError as error:  # Waiting will not help.
+            raise StateError(
+                f"the store refused {key} ({describe(error)}); check its credentials"
+            ) from None
         except RetraceError:
             raise
         except Exception as error:  # Each file system raises its own.

@@ -72,7 +72,9 @@ def decode(source: bytes | Path, name: str = "a stored picture") -> Array:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion clips to white.
-                rgb = np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
+                deep = np.asarray(image)  # Cameras often fill only its low 10 or 12 bits.
+                shift = max(0, int(deep.max()).bit_length() - 8)
+                rgb = np.dstack([(deep >> shift).astype(np.uint8)] * 3)
             else:
                 rgb = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

@@ -1,5 +1,6 @@
 """Recordings: a folder of pictures, or arrays, read one frame at a time."""
 
+import functools
 import itertools
 import os
 import re
@@ -61,16 +62,19 @@ def _picture_files(folder: Path) -> list[Path]:
         raise RetraceError(
             f"{folder} holds no pictures; give the folder with the frames ({', '.join(SUFFIXES)})"
         )
-    paths.sort(key=_natural_order)
+    # ROS writes seconds and nanoseconds as two whole numbers, often unpadded.
+    whole = any(re.search(r"\d\.\d{9}$", path.stem) for path in paths)
+    order = functools.partial(_natural_order, r"(\d+)" if whole else r"(\d+(?:\.\d+)?)")
+    paths.sort(key=order)
     for first, second in itertools.pairwise(paths):
-        if _natural_order(first) == _natural_order(second):
+        if order(first) == order(second):
             raise RetraceError(
                 f"cannot tell which of {first} and {second.name} comes first; rename or remove one"
             )
     return paths
 
 
-def _natural_order(path: Path) -> list[str | Decimal]:
+def _natural_order(number: str, path: Path) -> list[str | Decimal]:
     """Put 2.jpg before 10.jpg, and a time of 7.25.jpg before 7.5.jpg."""
-    parts = re.split(r"(\d+(?:\.\d+)?)", path.stem.casefold())
+    parts = re.split(number, path.stem.casefold())
     return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -80,11 +80,13 @@ class Route:
                 file.writestr(zipfile.ZipInfo(_entry_name(keyframe)), jpeg)
 
     @classmethod
-    def load(cls, source: PathLike | BinaryIO) -> "Route":
+    def load(cls, source: PathLike | BinaryIO | bytes) -> "Route":
         """Read a route. The zip's checksums catch damage in every entry."""
         path = source if isinstance(source, str | os.PathLike) else "the data"
         try:
-            with zipfile.ZipFile(source) as file:
+            with zipfile.ZipFile(
+                io.BytesIO(source) if isinstance(source, bytes) else source
+            ) as file:
                 header = RouteHeader.parse(_read(file, "route.json"), path)
                 names = map(_entry_name, range(len(header.source_indices)))
                 jpegs = tuple(_read(file, name) for name in names)

@@ -11,7 +11,8 @@ from retrace.geometry import Array
 CELL_M = 0.025
 MAX_CELLS_A_SIDE = 4000  # Past 100 m, cells grow instead.
 MAX_SIDE_M = 400.0
-MIN_FLOOR_M2 = 2.0
+MIN_FLOOR_M2, SKY_M2 = 2.0, 1000.0
+LEVELS_TRIED, COARSE_CELLS = 16, 257
 STEP_M = 0.05  # Carpets and sills up to this height are floor.
 
 
@@ -29,26 +30,35 @@ class FloorMap:
 
 
 def floor_height_m(corners: Array) -> float:
-    """The lowest wide, level surface of the building. `corners` is (T, 3, 3), z up."""
+    """The highest level surface that most of the scene stands over. `corners` is (T, 3, 3), z up.
+
+    A slab's underside, the ground outside and a sky box's bottom are lower, and little stands over
+    a shelf or a ceiling.
+    """
     corners = _main_island(corners)
-    heights_cm, level = np.unique(np.rint(100 * corners[:, :, 2].mean(1)), return_inverse=True)
-    running_m2 = np.concatenate([[0], np.cumsum(np.bincount(level, _level_areas_m2(corners)))])
-    # A scanned floor is not flat, so each level also counts what lies within 2 cm.
-    near_m2 = (
-        running_m2[np.searchsorted(heights_cm, heights_cm + 2, side="right")]
-        - running_m2[np.searchsorted(heights_cm, heights_cm - 2)]
-    )
-    wide_cm = heights_cm[near_m2 >= max(MIN_FLOOR_M2, 0.3 * near_m2.max())]
-    if len(wide_cm):
-        height_m = (
-            wide_cm[wide_cm <= wide_cm[0] + 50].max() / 100
-        )  # A slab's top, not its underside.
-        if corners[:, :, 2].max() > height_m + 0.2:  # Or else it is a roof.
-            return float(height_m)
-    raise RetraceError(
-        f"no floor: it has no level surface of {MIN_FLOOR_M2:g} square metres with anything "
-        "standing on it; give a scene in metres with Y up"
-    )
+    heights_m, level_m2 = corners[:, :, 2].mean(1), _level_areas_m2(corners)
+    # What stands counts by its area, but not the long, low edge of a slab, nor a sky box.
+    areas_m2 = _areas_m2(corners)
+    weights = np.minimum(areas_m2, np.ptp(corners[:, :, 2], axis=1) ** 2) * (areas_m2 < SKY_M2)
+    cells = _coarse_cells(corners)
+    columns, rows = np.rint(cells.mean(1)).astype(int).T
+    by_cm, members = np.unique(np.rint(100 * heights_m), return_inverse=True)
+    support, untried_m2 = {}, level_m2.copy()
+    for _ in range(LEVELS_TRIED):
+        height_m = by_cm[np.bincount(members, untried_m2).argmax()] / 100
+        level = (np.abs(heights_m - height_m) <= 0.025) & (untried_m2 > 0)  # A scan is not flat.
+        if untried_m2[level].sum() < MIN_FLOOR_M2:
+            break
+        untried_m2[level] = 0
+        over = _footprint(cells[level])[rows, columns] > 0
+        support[float(height_m)] = weights[over & (heights_m > height_m)].sum()
+    most = max(support.values(), default=0)
+    if most <= 0.2 * weights.sum():
+        raise RetraceError(
+            f"no floor: it has no level surface of {MIN_FLOOR_M2:g} square metres that the rest "
+            "stands on; give a scene in metres with Y up"
+        )
+    return max(height_m for height_m, weight in support.items() if weight >= 0.7 * most)
 
 
 def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
@@ -82,6 +92,10 @@ def _area_vectors_m2(corners: Array) -> Array:
     return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2
 
 
+def _areas_m2(corners: Array) -> Array:
+    return np.linalg.norm(_area_vectors_m2(corners), axis=1)
+
+
 def _level_areas_m2(corners: Array) -> Array:
     """Each triangle's area if it is level, or else 0."""
     vectors_m2 = _area_vectors_m2(corners)
@@ -92,17 +106,25 @@ def _level_areas_m2(corners: Array) -> Array:
 def _main_island(corners: Array) -> Array:
     """Drop what stands apart from the largest piece: a stray object must not stretch the map."""
     while True:
-        low, high = corners[:, :, :2].min((0, 1)), corners[:, :, :2].max((0, 1))
-        cells = (corners[:, :, :2] - low) / max(0.5, (high - low).max() / 255)
-        covered = np.zeros((257, 257), np.uint8)
-        _fill(covered, cells, 1)
-        _, labels = cv2.connectedComponents(cv2.dilate(covered, np.ones((3, 3), np.uint8)))
+        cells = _coarse_cells(corners)
+        _, labels = cv2.connectedComponents(_footprint(cells))
         island = labels[tuple(np.rint(cells[:, 0, ::-1]).astype(int).T)]
-        areas_m2 = np.linalg.norm(_area_vectors_m2(corners), axis=1) + 1e-9
-        kept = island == np.bincount(island, areas_m2).argmax()
+        kept = island == np.bincount(island, _areas_m2(corners) + 1e-9).argmax()
         if kept.all():
             return corners
         corners = corners[kept]
+
+
+def _coarse_cells(corners: Array) -> Array:
+    """The corners from above, on a small grid over all of them."""
+    low, high = corners[:, :, :2].min((0, 1)), corners[:, :, :2].max((0, 1))
+    return (corners[:, :, :2] - low) / max(0.5, (high - low).max() / (COARSE_CELLS - 2))
+
+
+def _footprint(cells: Array) -> Array:
+    covered = np.zeros((COARSE_CELLS, COARSE_CELLS), np.uint8)
+    _fill(covered, cells, 1)
+    return cv2.dilate(covered, np.ones((3, 3), np.uint8))
 
 
 def _slice(corners: Array, low_m: float, high_m: float) -> Array:

@@ -19,12 +19,15 @@ MAX_FILE_BYTES = 2 * 2**30
 MAX_TRIANGLES = 20_000_000
 TEXTURE_BUDGET_PX = 2**25
 WORLD_FROM_GLTF = np.array([[1, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0]])
+TRIANGLE_FAN = 6
 UNDECODABLE = {
     "KHR_draco_mesh_compression",
     "EXT_meshopt_compression",
     "KHR_meshopt_compression",
     "KHR_texture_basisu",
     "GOOGLE_texture_basis",
+    "KHR_mesh_quantization",
+    "EXT_mesh_gpu_instancing",
 }
 
 
@@ -33,8 +36,8 @@ def load_gltf(path: Path) -> tuple[Mesh, Array]:
     if path.suffix.lower() not in (".glb", ".gltf"):
         raise RetraceError(f"the scene {path} is not a .glb or .gltf file; convert it to one")
     try:
-        _check_contents(path)
-        mesh, textures = _flatten(trimesh.load_scene(path, process=False))
+        scene = trimesh.load_scene(path, resolver=_checked_parts(path), process=False)
+        mesh, textures = _flatten(scene)
         return mesh.moved(0, 0, -floor_height_m(mesh.corners())), textures
     except RetraceError as error:
         raise RetraceError(f"cannot use the scene {path}: {error}") from None
@@ -44,19 +47,26 @@ def load_gltf(path: Path) -> tuple[Mesh, Array]:
         ) from None
 
 
-def _check_contents(path: Path) -> None:
-    """Refuse by name what trimesh would skip, which would leave a blank or empty scene."""
+def _checked_parts(path: Path) -> dict[str, bytes]:
+    """The files that it refers to, by URI. What trimesh would silently skip is refused by name."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise RetraceError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GB; simplify it")
     with path.open("rb") as file:
         size = struct.unpack("<12xI4x", file.read(20))[0] if path.suffix.lower() == ".glb" else -1
         document = json.loads(file.read(size))
     if packed := UNDECODABLE.intersection(document.get("extensionsUsed", ())):
-        raise RetraceError(f"it uses {', '.join(sorted(packed))}; export it without compression")
+        raise RetraceError(f"it uses {', '.join(sorted(packed))}; export it without that")
+    primitives = (each for mesh in document.get("meshes", ()) for each in mesh["primitives"])
+    if any(primitive.get("mode") == TRIANGLE_FAN for primitive in primitives):
+        raise RetraceError("it has triangle fans; export it as triangles")
+    parts = {}
     for part in (*document.get("buffers", ()), *document.get("images", ())):
-        uri = part.get("uri", "data:")
-        if not uri.startswith("data:") and not (path.parent / unquote(uri)).is_file():
-            raise RetraceError(f"it needs the file {uri}; put that beside it")
+        if not (uri := part.get("uri", "data:")).startswith("data:"):
+            source = path.parent / unquote(uri)
+            if not source.is_file() or source.stat().st_size > MAX_FILE_BYTES:
+                raise RetraceError(f"it needs the file {uri}, of at most 2 GB; put that beside it")
+            parts[uri] = source.read_bytes()
+    return parts
 
 
 def _flatten(scene: trimesh.Scene) -> tuple[Mesh, Array]:

@@ -1,6 +1,5 @@
 """The robot's two services, behind the same interfaces as the local localiser and navigator."""
 
-import io
 import time
 from typing import Any
 
@@ -34,7 +33,7 @@ class PlacesClient:
     @translated("places")
     def get(self, name: str) -> Route:
         responses = self.stub.GetRoute(places_pb2.GetRouteRequest(name=name), timeout=TRANSFER_S)
-        return Route.load(io.BytesIO(b"".join(response.chunk for response in responses)))
+        return Route.load(b"".join(response.chunk for response in responses))
 
     @translated("places")
     def names(self) -> list[str]:
@@ -72,10 +71,11 @@ class RemoteNavigator:
     ) -> None:
         """`journey` takes hfov_deg, start_frame, goal_frame, and a model in the registry."""
         self._simulated = simulated
+        asked = wire.pack(robot_pb2.Journey, {"route": route, **journey}, strict=True)
         stub = policy_pb2_grpc.PolicyServiceStub(open_channel(settings, settings.address("policy")))
         self._policy: Conversation[policy_pb2.DriveRequest, policy_pb2.DriveResponse]
         self._policy = Conversation("policy", stub.Drive)
-        start = policy_pb2.Start(journey=robot_pb2.Journey(route=route, **journey), robot=robot)
+        start = policy_pb2.Start(journey=asked, robot=robot)
         self.model_id = self._policy.ask(policy_pb2.DriveRequest(start=start), TRANSFER_S).model
         self.expire_time_s = 0.0  # Of the last command, as Unix time.
 

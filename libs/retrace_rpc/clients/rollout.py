@@ -1,7 +1,6 @@
 """A worker's simulator as a stand-in robot, and a whole repeat through the services."""
 
 import hashlib
-import io
 from contextlib import closing
 
 from retrace.evaluation.suite import Job, Result
@@ -10,7 +9,7 @@ from retrace.geometry import Array
 from retrace.routes.route import Route
 from retrace.sim.catalogue import scene_name
 from retrace_rpc import wire, wire_trials
-from retrace_rpc.channels import CALL_S, TRANSFER_S, open_channel
+from retrace_rpc.channels import TRANSFER_S, open_channel
 from retrace_rpc.clients.robot import PlacesClient, RemoteNavigator
 from retrace_rpc.settings import Settings
 from retrace_rpc.status import translated
@@ -25,7 +24,7 @@ class RemoteRobot:
         )
         request = rollout_pb2.ResetRequest(trial=wire_trials.pack_job(job))
         reply = self._stub.Reset(request, timeout=TRANSFER_S)
-        self._name, self.route = reply.robot, Route.load(io.BytesIO(reply.route))
+        self._name, self.route = reply.robot, Route.load(reply.route)
         self.taught_poses, self.plan = (
             wire.unpack_poses(reply.taught),
             wire_trials.unpack_plan(reply.plan),
@@ -39,7 +38,7 @@ class RemoteRobot:
     def move(self, twist: Array) -> bool:
         command = robot_pb2.Twist(speed_m_s=twist[0], yaw_rate_rad_s=twist[1])
         reply = self._stub.Step(
-            rollout_pb2.StepRequest(robot=self._name, twist=command), timeout=CALL_S
+            rollout_pb2.StepRequest(robot=self._name, twist=command), timeout=TRANSFER_S
         )
         self._observe(reply.observation)
         return reply.collided

@@ -8,7 +8,7 @@ from retrace.errors import UnavailableError
 from retrace.evaluation.suite import Job, Result
 from retrace.training.recipes import Recipe
 from retrace_rpc import wire, wire_trials
-from retrace_rpc.channels import CALL_S, open_channel
+from retrace_rpc.channels import CALL_S, TRANSFER_S, open_channel
 from retrace_rpc.settings import Settings
 from retrace_rpc.status import OUTAGE_S, translated
 from retrace_rpc.v1 import recipe_pb2, trainer_pb2_grpc
@@ -62,6 +62,10 @@ class TrainerClient:
     @translated("trainer")
     def resume(self, name: str) -> pb.Run:
         return self._stub.ResumeRun(pb.ResumeRunRequest(name=name), timeout=CALL_S).run
+
+    @translated("trainer")
+    def delete(self, name: str) -> pb.Run:
+        return self._stub.DeleteRun(pb.DeleteRunRequest(name=name), timeout=TRANSFER_S).run
 
     def evaluate(self, model: str, jobs: Sequence[Job]) -> Iterator[list[Result]]:
         request = pb.EvaluateRequest(model=model, trials=map(wire_trials.pack_job, jobs))

@@ -204,11 +204,14 @@ class Collection(_message.Message):
     EPISODES_FIELD_NUMBER: _builtins.int
     STUDENT_SHARE_FIELD_NUMBER: _builtins.int
     SHOVE_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     world: _builtins.int
     episodes: _builtins.int
     student_share: _builtins.float
     """Chances, at each step."""
     shove: _builtins.float
+    run: _builtins.str
+    """The name of the run, which is its folder in the store."""
     def __init__(
         self,
         *,
@@ -216,10 +219,11 @@ class Collection(_message.Message):
         episodes: _builtins.int = ...,
         student_share: _builtins.float = ...,
         shove: _builtins.float = ...,
+        run: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "shove", b"shove", "student_share", b"student_share", "world", b"world"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "run", b"run", "shove", b"shove", "student_share", b"student_share", "world", b"world"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

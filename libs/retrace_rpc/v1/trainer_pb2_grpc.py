@@ -60,6 +60,11 @@ class TrainerServiceStub:
                 request_serializer=retrace_dot_v1_dot_trainer__pb2.ResumeRunRequest.SerializeToString,
                 response_deserializer=retrace_dot_v1_dot_trainer__pb2.ResumeRunResponse.FromString,
                 _registered_method=True)
+        self.DeleteRun = channel.unary_unary(
+                '/retrace.v1.TrainerService/DeleteRun',
+                request_serializer=retrace_dot_v1_dot_trainer__pb2.DeleteRunRequest.SerializeToString,
+                response_deserializer=retrace_dot_v1_dot_trainer__pb2.DeleteRunResponse.FromString,
+                _registered_method=True)
         self.Evaluate = channel.unary_stream(
                 '/retrace.v1.TrainerService/Evaluate',
                 request_serializer=retrace_dot_v1_dot_trainer__pb2.EvaluateRequest.SerializeToString,
@@ -106,6 +111,13 @@ class TrainerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteRun(self, request, context):
+        """Frees the disk of a run that has ended. Its models stay in the registry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Evaluate(self, request, context):
         """Queues trials, and streams their results in the order asked.
         """
@@ -140,6 +152,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     servicer.ResumeRun,
                     request_deserializer=retrace_dot_v1_dot_trainer__pb2.ResumeRunRequest.FromString,
                     response_serializer=retrace_dot_v1_dot_trainer__pb2.ResumeRunResponse.SerializeToString,
+            ),
+            'DeleteRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRun,
+                    request_deserializer=retrace_dot_v1_dot_trainer__pb2.DeleteRunRequest.FromString,
+                    response_serializer=retrace_dot_v1_dot_trainer__pb2.DeleteRunResponse.SerializeToString,
             ),
             'Evaluate': grpc.unary_stream_rpc_method_handler(
                     servicer.Evaluate,
@@ -283,6 +300,33 @@ class TrainerService:
             '/retrace.v1.TrainerService/ResumeRun',
             retrace_dot_v1_dot_trainer__pb2.ResumeRunRequest.SerializeToString,
             retrace_dot_v1_dot_trainer__pb2.ResumeRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retrace.v1.TrainerService/DeleteRun',
+            retrace_dot_v1_dot_trainer__pb2.DeleteRunRequest.SerializeToString,
+            retrace_dot_v1_dot_trainer__pb2.DeleteRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -26,6 +26,8 @@ class TrainerServiceStub:
     """Stops a run, and keeps what it has done."""
     ResumeRun: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.ResumeRunRequest, _trainer_pb2.ResumeRunResponse]
     """Queues a cancelled or failed run again, from its last checkpoint."""
+    DeleteRun: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.DeleteRunRequest, _trainer_pb2.DeleteRunResponse]
+    """Frees the disk of a run that has ended. Its models stay in the registry."""
     Evaluate: _grpc.UnaryStreamMultiCallable[_trainer_pb2.EvaluateRequest, _trainer_pb2.EvaluateResponse]
     """Queues trials, and streams their results in the order asked."""
 
@@ -71,6 +73,14 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _grpc.ServicerContext,
     ) -> _trainer_pb2.ResumeRunResponse:
         """Queues a cancelled or failed run again, from its last checkpoint."""
+
+    @_abc_1.abstractmethod
+    def DeleteRun(
+        self,
+        request: _trainer_pb2.DeleteRunRequest,
+        context: _grpc.ServicerContext,
+    ) -> _trainer_pb2.DeleteRunResponse:
+        """Frees the disk of a run that has ended. Its models stay in the registry."""
 
     @_abc_1.abstractmethod
     def Evaluate(

@@ -55,7 +55,7 @@ def main(folder: Path, name: str | None = None, config: Path | None = None) -> i
             if name
             else RunRecord.parse(record.read_bytes(), record).recipe
         )
-        host = QueuedHost(settings, recipe.model_dump(), reporter.progress)
+        host = QueuedHost(settings, folder.name, recipe.model_dump(), reporter.progress)
         trained = train(recipe, folder / RUN_FOLDER, host)
         if os.environ.get("RANK", "0") == "0":
             registry = RegistryClient(settings)

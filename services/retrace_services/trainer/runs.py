@@ -1,7 +1,9 @@
 """Runs on disk, and the thread that has them done one at a time. Both outlive a killed service."""
 
+import logging
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from retrace.errors import ExistsError, LimitError, NotFoundError, StateError
+from retrace.errors import ExistsError, LimitError, NotFoundError, RetraceError, StateError
 from retrace.files import Header, checked_name, write_text
+from retrace.registry.store import Store
 from retrace.training.log import Progress, RunLog
 from retrace.training.recipes import MACHINE_SETTINGS, Recipe
 from retrace_rpc.server import note
@@ -52,6 +55,7 @@ class Runs:
     def __init__(self, folder: Path, processes: int) -> None:
         self._folder, self._processes = folder, processes
         self._lock = threading.RLock()
+        self._working_on = ""
         self.current = ""  # The run under way, or else the last one.
 
     def start(self, name: str, recipe: Recipe) -> RunRecord:
@@ -75,7 +79,12 @@ class Runs:
         return RunRecord.parse(path.read_bytes(), path)
 
     def all(self) -> list[RunRecord]:
-        records = (self.get(path.parent.name) for path in self._folder.glob(f"*/{RECORD_FILE}"))
+        records = []
+        for path in self._folder.glob(f"*/{RECORD_FILE}"):
+            with suppress(
+                RetraceError
+            ):  # A damaged one says so when asked for, and stops no other.
+                records.append(self.get(path.parent.name))
         return sorted(records, key=lambda record: record.created_s)
 
     def status(self, name: str) -> JobStatus:
@@ -98,20 +107,31 @@ class Runs:
                 raise StateError(f"the run {name} has already succeeded")
             return record if record.active else self._write(record, state="queued", reason="")
 
+    def delete(self, name: str, store: Store) -> None:
+        with self._lock:
+            if self.get(name).active or name == self._working_on:
+                raise StateError(f"the run {name} has not ended; cancel it first")
+            store.delete(f"shards/{name}")
+            self.current = "" if self.current == name else self.current
+            shutil.rmtree(self._folder / name)
+
     def work(self, stop: threading.Event) -> None:
         """A run that was under way when the service stopped goes first, from its checkpoint."""
-        self.current = (
-            max(self.all(), key=lambda r: self.status(r.name).time_s).name if self.all() else ""
-        )
+        self.current = next((record.name for record in reversed(self.all())), "")
         while not stop.wait(0.3):
-            with self._lock:
-                waiting = sorted(
-                    (r for r in self.all() if r.active), key=lambda r: r.state != "running"
-                )
-                if not waiting:
-                    continue
-                self.current = self._write(waiting[0], state="running").name
-            self._see_through(self.current, stop)
+            try:
+                with self._lock:
+                    waiting = [record for record in self.all() if record.active]
+                    if not waiting:
+                        continue
+                    first = min(waiting, key=lambda record: record.state != "running")
+                    self.current = self._working_on = self._write(first, state="running").name
+                self._see_through(self.current, stop)
+            except RetraceError as error:  # A full disk, on which not even failure can be written.
+                note("run held up", logging.ERROR, cause=str(error))
+                stop.wait(10)
+            finally:
+                self._working_on = ""
 
     def _see_through(self, name: str, stop: threading.Event) -> None:
         for _ in range(MAX_CRASHES):

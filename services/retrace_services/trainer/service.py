@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from retrace.errors import LimitError
 from retrace.evaluation.suite import MAX_ROUTES
+from retrace.registry.store import Store
 from retrace.training.recipes import Recipe
 from retrace_rpc import tasks, wire, wire_trials
 from retrace_rpc.clients.registry import RegistryClient
@@ -40,8 +41,9 @@ GAUGES = {
 
 
 class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
-    def __init__(self, runs: Runs, queue: Any, registry: RegistryClient) -> None:
-        self._runs, self._queue, self._registry = runs, queue, registry
+    def __init__(self, runs: Runs, queue: Any, settings: Settings) -> None:
+        self._runs, self._queue = runs, queue
+        self._registry, self._store = RegistryClient(settings), Store(settings.store_url)
 
     def StartRun(
         self, request: pb.StartRunRequest, context: ServicerContext
@@ -73,6 +75,13 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
         self, request: pb.ResumeRunRequest, context: ServicerContext
     ) -> pb.ResumeRunResponse:
         return pb.ResumeRunResponse(run=self._pack(self._runs.resume(request.name)))
+
+    def DeleteRun(
+        self, request: pb.DeleteRunRequest, context: ServicerContext
+    ) -> pb.DeleteRunResponse:
+        run = self._pack(self._runs.get(request.name))
+        self._runs.delete(request.name, self._store)
+        return pb.DeleteRunResponse(run=run)
 
     def Evaluate(
         self, request: pb.EvaluateRequest, context: ServicerContext
@@ -147,7 +156,7 @@ class _Metrics(Collector):
 def serve(settings: Settings) -> None:
     runs, queue = Runs(settings.home / "runs", settings.gpus), tasks.connect(settings)
     REGISTRY.register(_Metrics(runs, queue))
-    service = TrainerService(runs, queue, RegistryClient(settings))
+    service = TrainerService(runs, queue, settings)
     register = partial(trainer_pb2_grpc.add_TrainerServiceServicer_to_server, service)
     with serving(
         settings, settings.listen_port("trainer"), "retrace.v1.TrainerService", register
