@@ -184,3 +184,12 @@ def test_the_oracle_turns_the_short_way_from_every_quadrant(yaw, sign):
     (waypoints,) = Oracle().waypoints(track, np.array([[1, 0, yaw]]), np.array([50]))
     assert (sign * waypoints[:, 2] > 0).all()
     assert (waypoints[0, 0] == 0) == (abs(yaw) > 1)  # Well off course, it turns on the spot.
+
+
+@pytest.mark.parametrize("offset_m", [(0.2, 0), (-0.2, 0), (0, 0.2), (0, -0.2)])
+def test_the_oracle_turns_on_the_spot_with_the_track_even_from_beside_the_corner(offset_m):
+    track = Track.through(np.array([(0.0, 0.0), (2.0, 0.0), (0.0, 0.5)]))
+    pose = np.array([[*np.add(track.poses[110, :2], offset_m), track.poses[110, 2]]])
+    ((speed, yaw_rate),) = Oracle().twists(track, pose, np.array([110]))
+    assert speed < 0.01
+    assert yaw_rate > 0.5

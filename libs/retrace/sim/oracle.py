@@ -70,19 +70,25 @@ class Oracle:
     heading_ahead_m: float = 0.16  # Turning toward a heading further on would cut corners.
     speed_m_s: float = MODEL_SPEED_M_S
     yaw_rate_rad_s: float = 0.9
+    pivots: bool = True  # Or else it rounds every corner.
 
     def twists(self, track: Track, poses: Array, progress: Array) -> Array:
         """(speed_m_s, yaw_rate_rad_s) for each pose."""
         ahead = np.minimum(progress + round(self.look_ahead_m / SAMPLE_M), track.end)
         x_m, y_m, _ = relative(poses, track.poses[ahead]).T
-        soon = np.minimum(progress + round(self.heading_ahead_m / SAMPLE_M), track.end)
-        yaw = track.poses[soon, 2] - poses[:, 2]
-        # Aim a little past the target, the way that the track heads: that steers turns on the spot.
-        # Near the end the aim stays as far off, or the robot would swing about as it stops.
-        beyond_m = 0.15 + self.look_ahead_m - (ahead - progress) * SAMPLE_M
+        arc_m = (ahead - progress) * SAMPLE_M
+        travel_m = np.linalg.norm(track.poses[ahead, :2] - track.poses[progress, :2], axis=1)
+        # Where the track turns on the spot, so does the robot, and it mends its position after.
+        # Steering for the corner's exact point would stall a robot that is a little beside it.
+        pivot = self.pivots * np.clip((arc_m - travel_m) / self.look_ahead_m, 0, 1) ** 2
+        soon = progress + np.rint((self.heading_ahead_m + 0.15 * pivot) / SAMPLE_M).astype(int)
+        yaw = track.poses[np.minimum(soon, track.end), 2] - poses[:, 2]
+        # Aim a little past the target, the way that the track heads. Near the end the aim stays
+        # as far off, or the robot would swing about as it stops.
+        beyond_m = 0.15 + self.look_ahead_m - arc_m + 0.6 * pivot
         bearing = np.arctan2(y_m + beyond_m * np.sin(yaw), x_m + beyond_m * np.cos(yaw))
         facing = np.clip((np.radians(50) - np.abs(bearing)) / np.radians(35), 0, 1)
-        speed = facing * np.clip(1.8 * x_m, 0, self.speed_m_s)
+        speed = (1 - pivot) * facing * np.clip(1.8 * x_m, 0, self.speed_m_s)
         yaw_rate = np.clip(2.4 * bearing, -self.yaw_rate_rad_s, self.yaw_rate_rad_s)
         return np.column_stack([speed, yaw_rate])
 

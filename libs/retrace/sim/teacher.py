@@ -11,7 +11,7 @@ from retrace.sim.planner import Planner
 
 MAX_STEPS = 500
 ATTEMPTS = 40
-SMOOTH_DRIVER = Oracle(look_ahead_m=0.4, heading_ahead_m=0.35)
+SMOOTH_DRIVER = Oracle(look_ahead_m=0.4, heading_ahead_m=0.35, pivots=False)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Recipe(Record):
     seed: int = Field(default=0, ge=0, le=MAX_SEED, description="of worlds, weights and batches")
     rounds: int = Field(default=4, ge=1, le=100, description="of collecting, then training")
     beta: Share = Field(default=0.8, description="the student acts with chance 1 - beta^round")
-    worlds: int = Field(default=180, ge=1, le=50_000, description="new worlds in each round")
+    worlds: int = Field(default=120, ge=1, le=50_000, description="new worlds in each round")
     episodes: int = Field(
         default=8, ge=1, le=64, description="routes in each world, driven as one batch"
     )

@@ -47,14 +47,13 @@ def teach_and_repeat_conditions(rng: Generator, height_m: float) -> tuple[Condit
 
 
 def teacher(rng: Generator) -> Teacher:
-    look_ahead_m = rng.uniform(0.15, 0.6)
+    look_ahead_m, yaw_rate_rad_s = rng.uniform(0.15, 0.55), rng.uniform(0.5, 1.9)
+    heading_ahead_m, pivots = look_ahead_m * rng.uniform(0.5, 1), rng.random() < 0.3
     return Teacher(
         length_m=(3.0, 11.0),
         legs=int(rng.choice([1, 1, 2, 3])),
-        start_turn_rad=rng.uniform(-2, 2) * (rng.random() < 0.2),
-        style=Oracle(
-            look_ahead_m, look_ahead_m * rng.uniform(0.5, 1), yaw_rate_rad_s=rng.uniform(0.5, 1.9)
-        ),
+        start_turn_rad=rng.uniform(-2, 2) * (rng.random() < 0.25),
+        style=Oracle(look_ahead_m, heading_ahead_m, yaw_rate_rad_s=yaw_rate_rad_s, pivots=pivots),
     )
 
 
