@@ -5,7 +5,10 @@ from pathlib import Path
 import pytest
 
 import retrace
-from retrace.training.run import RunLog
+from retrace.navigation.bundle import Bundle
+from retrace.registry.store import Store
+from retrace.registry.versions import Registry
+from retrace.training.log import RunLog
 from retrace.training.shards import read_shard
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
@@ -28,3 +31,11 @@ def test_a_run_log_opens_whole():
     log = RunLog.parse((FORMAT_1 / "run.json").read_text(), "run.json")
     assert [done.student_share for done in log.rounds] == pytest.approx([0, 0.2])
     assert log.recipe.worlds == 2
+
+
+def test_a_registry_and_its_bundle_open_whole():
+    registry = Registry(Store(str(FORMAT_1 / "registry")))
+    version = registry.get("best")
+    assert (version.recipe, registry.score(version).success) == ({"seed": 7}, 0.9)
+    bundle = Bundle(FORMAT_1 / "registry" / "bundles" / version.id)
+    assert (bundle.id, bundle.files()) == (version.id, dict(registry.files(version)))

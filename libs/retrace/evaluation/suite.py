@@ -173,5 +173,5 @@ def plan_view(floor: FloorMap, poses: Array) -> Plan:
     side_m = np.ptp(poses[:, :2], axis=0).max() + 3
     origin_m = (poses[:, :2].min(0) + poses[:, :2].max(0) - side_m) / 2
     cells_m = origin_m + np.dstack(np.meshgrid(*[np.arange(PLAN_PX) * side_m / PLAN_PX] * 2))
-    shades = np.where(floor.clearance_at(cells_m) > side_m / PLAN_PX / 2, 255, 165).astype(np.uint8)
+    shades = np.where(floor.clearance_at(cells_m) > side_m / PLAN_PX, 255, 165).astype(np.uint8)
     return Plan(cv2.imencode(".png", shades)[1].tobytes(), origin_m, side_m)
