@@ -8,6 +8,7 @@ from retrace.geometry import advance, relative
 from retrace.navigation.control import follow, robot_profile
 from retrace.navigation.goal import Goal
 from retrace.navigation.model import window
+from retrace.navigation.trust import Trust
 
 
 def circle(speed_m_s, yaw_rate_rad_s):
@@ -79,3 +80,13 @@ def test_a_goal_that_turns_up_during_a_search_counts_only_if_it_was_that_close(
     for _ in range(20):
         goal.observe(0, 0.25)
     assert goal.reached == reached
+
+
+@pytest.mark.parametrize(
+    ("advances_m", "held"), [([0.8] * 8, True), ([0] * 8, False), ([0, 2.5] + [0] * 6, False)]
+)
+def test_middling_evidence_earns_trust_only_as_a_sequence_of_places(advances_m, held):
+    trust = Trust()
+    for advance_m in advances_m:
+        trust.add(3.0, advance_m, 0.25, hinted=False)
+    assert trust.held == held

@@ -1,4 +1,4 @@
-"""Where on the route the robot is: a Bayes filter over arc, and a verdict on whether to trust it.
+"""Where on the route the robot is: a Bayes filter over arc.
 
 Appearance says roughly where, and the matcher, on the keyframes there, says exactly where. Until
 it is trusted the filter covers the whole route; after that only a band, so a tick costs the same
@@ -17,7 +17,7 @@ from retrace.geometry import Array
 from retrace.navigation.appearance import Appearance
 from retrace.navigation.model import Sight, window
 from retrace.navigation.survey import Survey, blank_level
-from retrace.routes.recordings import FRAME_PERIOD_S
+from retrace.navigation.trust import JUMP_M, KEEP_BAR, Trust, weigh_evidence
 
 BIN_M = 0.04
 MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
@@ -26,22 +26,12 @@ SCORED_IN_BAND, SCORED_ON_ROUTE = 16, 1000
 APPEARANCE_POWER = 5.0
 SCALE_MEMORY_M = 2.0
 
-# Trust is a running sum of evidence, held between 0 and FULL. It takes much to gain and little
-# to keep: a search tries the whole route, where something always looks alike.
-FULL_TRUST = 6.0
-KEEP_BAR, GAIN_BAR = -2.5, 4.2
-HINTED_GAIN_BAR = 2.0  # Where it was expected to be.
-SEQUENCE_GAIN_BAR = 0.0  # Place after place has matched in order, which look-alikes do not.
-TRUSTED_FROM = 4.0
-# Recent evidence above this is too little to drive on, but the guess is worth keeping and telling.
-PLAUSIBLE_FROM = -3.2
-
 
 @dataclass(frozen=True)
 class Fix:
     taught_frame: int | None  # The best guess, if there is one.
     confidence: float
-    remaining_m: float = 0.0  # Arc to the goal.
+    remaining_m: float = 0.0  # How far there is still to drive.
     sight: Sight | None = None  # Given only when the robot may drive on it.
     blind: bool = False  # The picture is black or white, where it should show something.
 
@@ -69,7 +59,7 @@ class Localiser:
         self._bins_m = np.arange(-MARGIN_M, survey.arcs_m[-1] + MARGIN_M, BIN_M)
         self._hint_m = self._arc_m = start_m  # The hint is where it should start, or last was.
         self._first_bin, self._belief = 0, self._prior()
-        self._trust, self._trusted, self._recent_evidence = 0.0, False, PLAUSIBLE_FROM
+        self._trust = Trust()
         self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
         # Arc for each metre driven. In a wide, bare space the matcher sees steps as far too short.
         self._scale = 1.0
@@ -97,25 +87,26 @@ class Localiser:
 
         nearby = np.abs(survey.arcs_m[scored] - self._arc_m)
         score = float(scores[nearby <= max(0.5, nearby.min() + 0.3)].max())
-        evidence = KEEP_BAR if blank else self._evidence(near_logit, score)
-        self._judge(evidence, self._arc_m - before_m, moved_m, dt_s)
-        may_drive = self._trusted and evidence > KEEP_BAR - 1.5
-        remaining_m = (self._goal_m - self._arc_m) / min(max(self._scale, 0.3), 1.0)
-        return Fix(
-            self._guess(), self._trust / FULL_TRUST, remaining_m, sight if may_drive else None
+        # An expected blank wall says nothing either way.
+        evidence = (
+            KEEP_BAR if blank else weigh_evidence(near_logit, score, float(survey.arcs_m[-1]))
         )
+        advance_m, trust = self._arc_m - before_m, self._trust
+        self._learn_motion(advance_m, moved_m)
+        trust.add(evidence, advance_m, dt_s, hinted=abs(self._arc_m - self._hint_m) < 1.5)
+        if trust.held:
+            self._hint_m = self._arc_m
+        remaining_m = (self._goal_m - self._arc_m) / min(max(self._scale, 0.3), 1.0)
+        return Fix(self._guess(), trust.confidence, remaining_m, sight if trust.may_drive else None)
 
     def _guess(self) -> int | None:
-        return self._survey.frame_at(self._arc_m) if self._plausible() else None
-
-    def _plausible(self) -> bool:
-        return self._trusted or self._recent_evidence > PLAUSIBLE_FROM
+        return self._survey.frame_at(self._arc_m) if self._trust.plausible else None
 
     def _expects_blank(self, level: float) -> bool:
         """A plain wall that the teacher also faced here is no fault of the camera's."""
         nearby = window(self._survey.arcs_m, self._arc_m, np.linspace(-0.3, 0.3, 5))
         ratios = self._survey.blank_levels[nearby] / level
-        return self._trusted and bool(((ratios > 0.5) & (ratios < 2)).any())
+        return self._trust.held and bool(((ratios > 0.5) & (ratios < 2)).any())
 
     def _bins(self) -> Array:
         return self._bins_m[self._first_bin : self._first_bin + len(self._belief)]
@@ -142,23 +133,23 @@ class Localiser:
         )
 
         first, end = 0, len(self._bins_m)
-        if self._trusted:
+        if self._trust.held:
             band_m = max(BAND_M, BAND_KEYFRAMES * spacing_m)
             centre_m = min(self._arc_m + expected_m, self._bins_m[-1])
             first, end = np.searchsorted(self._bins_m, (centre_m - band_m, centre_m + band_m))
         sources = np.arange(first, end) - self._first_bin + reach
         self._first_bin = first
         self._belief = np.interp(sources, np.arange(len(moved)), moved, 0, 0)
-        if self._trusted:
+        if self._trust.held:
             self._belief += 1e-4 / len(sources)
         else:
-            self._belief += (0.002 if self._plausible() else 0.1) * self._prior()
+            self._belief += (0.002 if self._trust.plausible else 0.1) * self._prior()
         self._weigh(1.0)
 
     def _keyframes_to_score(self) -> Array:
         arcs_m = self._survey.arcs_m
         first, last = window(arcs_m, 0.0, self._bins()[[0, -1]])
-        stride = 1 + (last - first) // (SCORED_IN_BAND if self._trusted else SCORED_ON_ROUTE)
+        stride = 1 + (last - first) // (SCORED_IN_BAND if self._trust.held else SCORED_ON_ROUTE)
         spread = np.arange(first + self._ticks % stride, last + 1, stride)
         return np.union1d(spread, window(arcs_m, 0.0, (self._arc_m, self._hint_m)))
 
@@ -178,39 +169,16 @@ class Localiser:
         peak = np.exp(-np.abs(self._bins() - position_m) / spread_m) / spread_m
         near = 1 / (1 + math.exp(min(20, 3 - near_logit)))
         # A place that the matcher rejects makes way, so that a search tries another next.
-        rejected = ~np.bool_(self._trusted) & (np.abs(self._bins() - self._arc_m) < 0.5)
+        rejected = (np.abs(self._bins() - self._arc_m) < 0.5) & (not self._trust.held)
         return np.asarray(near * peak + (1.02 - near) * np.where(rejected, 0.5, 1.0))
 
-    def _evidence(self, near_logit: float, score: float) -> float:
-        """Above 0 this is more likely the place than not. Each judge covers the other's faults."""
-        # A short route has too little variety for appearance, which is measured against it.
-        variety = min(1.0, self._survey.arcs_m[-1] / 3)
-        appearance = np.clip(4 * math.log(score / 0.085), -2.5, 5)
-        return float(variety * appearance + (1 - 0.5 * variety) * np.clip(near_logit - 4, -10, 6))
-
-    def _judge(self, evidence: float, advance_m: float, moved_m: float, dt_s: float) -> None:
-        steady = abs(advance_m) < 3.0
-        if self._plausible() and steady:
+    def _learn_motion(self, advance_m: float, moved_m: float) -> None:
+        if self._trust.plausible and abs(advance_m) < JUMP_M:
             self._slip_m += 0.25 * (advance_m - moved_m - self._slip_m)
         else:
             self._slip_m = 0.0
-        if self._trusted:
-            bar = KEEP_BAR
-        elif self._slip_m > 0.25:
-            bar = SEQUENCE_GAIN_BAR
-        else:
-            bar = HINTED_GAIN_BAR if abs(self._arc_m - self._hint_m) < 1.5 else GAIN_BAR
-            self._trust *= steady
-        # Frames that come faster than 4 Hz repeat each other, and bring no more evidence.
-        weight = min(1.0, dt_s / FRAME_PERIOD_S)
-        self._recent_evidence += 0.25 * weight * (max(evidence, -6) - self._recent_evidence)
-        gain = weight * (evidence - bar)
-        self._trust = min(max(self._trust + gain, 0.0), FULL_TRUST)
-        self._trusted = self._trust > 0 if self._trusted else self._trust >= TRUSTED_FROM
-        if self._trusted:
-            self._hint_m = self._arc_m
-            gain = moved_m / (moved_m + SCALE_MEMORY_M)
-            self._scale += gain * (advance_m / moved_m - self._scale) if moved_m > 1e-4 else 0.0
+        if self._trust.held and moved_m > 0:
+            self._scale += (advance_m - self._scale * moved_m) / (moved_m + SCALE_MEMORY_M)
 
 
 def _checked_frame(name: str, frame: int | None, default: int, lowest: int, frames: int) -> int:

@@ -11,7 +11,7 @@ from retrace.geometry import Array, relative
 from retrace.models.encoder import COLUMNS, ROWS, WIDTH
 from retrace.models.matcher import TOKENS, WINDOW_M
 from retrace.navigation.model import Model, window
-from retrace.training.shards import TokenCache, read_shard
+from retrace.training.shards import Footage, TokenCache, read_shard
 
 EPISODE_GAP_M = 1000.0  # All routes lie on one line of arc, too far apart for a window to cross.
 
@@ -51,24 +51,8 @@ class Pool:
             for episode in episodes:
                 columns.setdefault("waypoints", []).append(episode.waypoints)
                 for is_live, footage in enumerate((episode.taught, episode.repeat)):
-                    camera, count = footage.camera, len(footage.poses)
-                    view = (
-                        np.radians(camera.hfov_deg),
-                        camera.height_m,
-                        np.radians(camera.pitch_deg),
-                    )
-                    cells = footage.depths_m.reshape(
-                        count, ROWS, -1, COLUMNS, footage.depths_m.shape[2] // COLUMNS
-                    )
-                    values = {
-                        "is_live": np.full(count, bool(is_live)),
-                        "worlds": np.full(count, world),
-                        "poses": footage.poses,
-                        "arcs_m": footage.arcs_m + routes * EPISODE_GAP_M,
-                        "cameras": np.tile(np.array(view, np.float32), (count, 1)),
-                        "depths_m": cells[:, :, cells.shape[2] // 2, :, cells.shape[4] // 2].copy(),
-                    }
-                    for name, value in values.items():
+                    rows = _rows(footage, bool(is_live), world, routes * EPISODE_GAP_M)
+                    for name, value in rows.items():
                         columns.setdefault(name, []).append(value)
                 routes += 1
         if not routes:
@@ -107,6 +91,20 @@ class Pool:
             depths_m=frames["depths_m"][live].reshape(size, TOKENS).astype(np.float32),
             waypoints=frames["waypoints"][picks],
         )
+
+
+def _rows(footage: Footage, is_live: bool, world: int, first_arc_m: float) -> dict[str, Array]:
+    camera, count = footage.camera, len(footage.poses)
+    view = np.radians(camera.hfov_deg), camera.height_m, np.radians(camera.pitch_deg)
+    down, across = footage.depths_m.shape[1] // ROWS, footage.depths_m.shape[2] // COLUMNS
+    return {
+        "is_live": np.full(count, is_live),
+        "worlds": np.full(count, world),
+        "poses": footage.poses,
+        "arcs_m": footage.arcs_m + first_arc_m,
+        "cameras": np.tile(np.array(view, np.float32), (count, 1)),
+        "depths_m": footage.depths_m[:, down // 2 :: down, across // 2 :: across].copy(),
+    }
 
 
 def _occlude(tokens: Array, rng: np.random.Generator) -> None:

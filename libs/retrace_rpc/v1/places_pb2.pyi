@@ -275,7 +275,7 @@ class Fix(_message.Message):
     confidence: _builtins.float
     """From 0 to 1."""
     remaining_m: _builtins.float
-    """Arc to the goal."""
+    """How far there is still to drive."""
     blind: _builtins.bool
     """The picture is black or white, where it should show something."""
     @_builtins.property
