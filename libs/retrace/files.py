@@ -9,13 +9,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from retrace.errors import ExistsError, LimitError, RetraceError, describe
 
 PathLike = str | os.PathLike[str]
+Share = Annotated[float, Field(ge=0, le=1)]
 H = TypeVar("H", bound="Header")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from retrace.errors import StateError
 from retrace.files import refuse_full_folder, write_text
-from retrace.training.log import Progress, ProgressBars, RunLog
+from retrace.training.log import LOG_FILE, REMOTE_NAME_FILE, Progress, ProgressBars, RunLog
 from retrace.training.recipes import RECIPES, Recipe, load_recipe
 from retrace_cli.output import Commands, Output
 
@@ -56,7 +56,7 @@ def _train_remotely(recipe: Recipe, out: Path) -> tuple[Path, RunLog]:
     from retrace_rpc.settings import Settings
     from retrace_rpc.v1 import trainer_pb2
 
-    settings, name_file = Settings.from_environment(), out / "remote-run"
+    settings, name_file = Settings.from_environment(), out / REMOTE_NAME_FILE
     trainer = TrainerClient(settings)
     if not name_file.exists():
         refuse_full_folder(out)
@@ -78,7 +78,7 @@ def _train_remotely(recipe: Recipe, out: Path) -> tuple[Path, RunLog]:
         raise StateError(f"{name} stopped: {run.reason or 'cancelled'}; this command resumes it")
 
     log = RunLog.parse(run.log_json, name)
-    write_text(out / "run.json", run.log_json)
+    write_text(out / LOG_FILE, run.log_json)
     if not (out / "model").exists():
         RegistryClient(settings).pull(run.model, out / "model")
     if recipe.validation_routes:

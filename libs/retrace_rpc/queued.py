@@ -15,7 +15,7 @@ from retrace.navigation.model import Model
 from retrace.registry.store import Store
 from retrace.training.collect import Task, collect
 from retrace.training.log import Progress, Round
-from retrace.training.shards import TokenCache, read_shard
+from retrace.training.shards import TokenCache, count_frames
 from retrace_rpc import tasks, wire_trials
 from retrace_rpc.clients.registry import RegistryClient
 from retrace_rpc.settings import Settings
@@ -91,9 +91,9 @@ class QueuedHost:
 
 
 class TaskRunner:
-    def __init__(self, settings: Settings, count_frames: Callable[[int], None]) -> None:
+    def __init__(self, settings: Settings, note_frames: Callable[[int], None]) -> None:
         self._store, self._registry = Store(settings.store_url), RegistryClient(settings)
-        self._scenes, self._count_frames = settings.scenes, count_frames
+        self._scenes, self._note_frames = settings.scenes, note_frames
 
     def __call__(self, body: bytes) -> bytes:
         task = rollout_pb2.Task.FromString(body)
@@ -104,7 +104,7 @@ class TaskRunner:
         model = self._registry.cached(task.model)
         if task.HasField("trials"):
             results = run_job(model, wire_trials.unpack_job(task.trials, self._scenes))
-            self._count_frames(
+            self._note_frames(
                 sum(len(r.trial.taught_poses) + len(r.trial.driven_poses) for r in results)
             )
             return wire_trials.pack_results(results).SerializeToString()
@@ -132,8 +132,7 @@ class TaskRunner:
             for tokens in cache.folder.glob("*/*.npy"):
                 self._store.put(tokens_key, tokens.read_bytes())
             self._store.put(shard_key, shard.read_bytes())  # Last, as it marks the task as done.
-            episodes = read_shard(shard, with_jpegs=False)
-            self._count_frames(sum(len(e.taught.poses) + len(e.repeat.poses) for e in episodes))
+            self._note_frames(count_frames(shard))
 
 
 def _body(**fields: Any) -> bytes:

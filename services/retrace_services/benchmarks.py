@@ -19,7 +19,7 @@ from retrace.routes.route import teach
 from retrace.sim.seeds import world_seed
 from retrace.training.collect import Task
 from retrace.training.host import Host, LocalHost
-from retrace.training.shards import TokenCache, read_shard
+from retrace.training.shards import TokenCache, count_frames
 from retrace_rpc import tasks
 from retrace_rpc.clients.registry import RegistryClient
 from retrace_rpc.clients.robot import PlacesClient, RemoteNavigator
@@ -59,8 +59,7 @@ def time_queue(model: str, seed: int) -> Rows:
             began_s = time.monotonic()
             shards = list(tqdm(host.collect(jobs), folder.name, len(jobs)))
             seconds = time.monotonic() - began_s
-            episodes = [e for shard in shards for e in read_shard(shard, with_jpegs=False)]
-            return sum(len(e.taught.poses) + len(e.repeat.poses) for e in episodes) / seconds
+            return sum(map(count_frames, shards)) / seconds
 
         queued = frames_per_s(
             QueuedHost(settings, "bench", {}, lambda _: None), settings.home / "queued"

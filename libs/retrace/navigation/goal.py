@@ -2,11 +2,12 @@
 
 import math
 
+from retrace.navigation.trust import JUMP_M
 from retrace.routes.recordings import FRAME_PERIOD_S
 
 MIN_APPROACH_M = 0.2
-# An estimate that moves this far at once, or out of sight, was found anew and did not drive there.
-JUMP_M, UNSEEN_JUMP_M = 3.0, 0.5
+# An estimate that moves JUMP_M at once, or this far out of sight, did not drive there.
+UNSEEN_JUMP_M = 0.5
 OVERSHOOT_M = 0.3
 ZONE_M, STOP_M = 0.15, 0.04
 EVIDENCE_S = 0.7

@@ -8,19 +8,18 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from scipy.stats import binomtest
 
 from retrace.errors import NotFoundError, RetraceError, StateError
-from retrace.files import Header, checked_name
+from retrace.files import Header, Share, checked_name
 from retrace.navigation.bundle import Bundle
 from retrace.registry.store import Store
 
 BEST = "best"
 TAG_HISTORY = 100
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Score(Header):

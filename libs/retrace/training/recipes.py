@@ -2,12 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from retrace.errors import RetraceError, describe
-from retrace.files import Record
+from retrace.files import Record, Share
 from retrace.sim.seeds import MAX_SEED
 
 if sys.version_info >= (3, 11):
@@ -15,7 +15,6 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-Share = Annotated[float, Field(ge=0, le=1)]
 MAX_CONFIG_BYTES = 2**16
 
 
@@ -52,6 +51,11 @@ class Recipe(Record):
     def student_share(self, round_index: int) -> float:
         """As the authors' code has it. Their text prints beta^round, which ends on the oracle."""
         return 1 - self.beta**round_index
+
+    def first_difference(self, other: "Recipe") -> str | None:
+        """The name of a setting that makes the other a different run, and no resumed one."""
+        ours = self.model_dump(exclude=MACHINE_SETTINGS)
+        return next((name for name, value in ours.items() if getattr(other, name) != value), None)
 
 
 MACHINE_SETTINGS = {"device", "workers", "pool_mb", "cache_gb"}

@@ -13,8 +13,8 @@ import torch
 
 from retrace.errors import LimitError, RetraceError, describe
 from retrace.files import atomic_path, make_folder, write_text
-from retrace.training.log import RunLog
-from retrace.training.recipes import MACHINE_SETTINGS, Recipe
+from retrace.training.log import LOG_FILE, REMOTE_NAME_FILE, RunLog
+from retrace.training.recipes import Recipe
 
 SHARD_BYTES_PER_EPISODE, TOKEN_BYTES_PER_EPISODE = 1_200_000, 1_200_000
 
@@ -23,7 +23,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.tokens, self.final_model = path / "tokens", path / "model"
-        self._log, self._checkpoint = path / "run.json", path / "checkpoint.pt"
+        self._log, self._checkpoint = path / LOG_FILE, path / "checkpoint.pt"
 
     def shard(self, round_index: int, index: int) -> Path:
         return self.path / "shards" / f"{round_index:02d}-{index:05d}.shard"
@@ -79,7 +79,7 @@ class RunFolder:
             ) from None
 
     def _check(self, recipe: Recipe) -> None:
-        if (self.path / "remote-run").exists():
+        if (self.path / REMOTE_NAME_FILE).exists():
             raise RetraceError(
                 f"{self.path} holds a remote run; add --remote, or name a new folder"
             )
@@ -88,9 +88,8 @@ class RunFolder:
                 raise RetraceError(f"{self.path} holds other files; name a new or empty folder")
             write_text(self._log, RunLog(recipe=recipe).model_dump_json(indent=2))
         begun = RunLog.parse(self._log.read_bytes(), self._log).recipe
-        for name, value in begun.model_dump(exclude=MACHINE_SETTINGS).items():
-            if getattr(recipe, name) != value:
-                raise RetraceError(
-                    f"{self.path} holds a run with {name} = {value}, not {getattr(recipe, name)}; "
-                    "resume it with its own settings, or name a new folder"
-                )
+        if name := begun.first_difference(recipe):
+            raise RetraceError(
+                f"{self.path} holds a run with {name} = {getattr(begun, name)}, not "
+                f"{getattr(recipe, name)}; resume it with its own settings, or name a new folder"
+            )

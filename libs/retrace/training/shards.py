@@ -90,6 +90,12 @@ def read_shard(path: Path, *, with_jpegs: bool = True) -> list[Episode]:
         ) from None
 
 
+def count_frames(shard: Path) -> int:
+    """Taught and repeated together."""
+    episodes = read_shard(shard, with_jpegs=False)
+    return sum(len(episode.taught.poses) + len(episode.repeat.poses) for episode in episodes)
+
+
 @dataclass(frozen=True)
 class TokenCache:
     """A shard's tokens, by episode and taught before repeat. Deleting it loses only time."""

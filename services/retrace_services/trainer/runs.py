@@ -15,8 +15,8 @@ from typing import Literal
 from retrace.errors import ExistsError, LimitError, NotFoundError, RetraceError, StateError
 from retrace.files import Header, checked_name, write_text
 from retrace.registry.store import Store
-from retrace.training.log import Progress, RunLog
-from retrace.training.recipes import MACHINE_SETTINGS, Recipe
+from retrace.training.log import LOG_FILE, Progress, RunLog
+from retrace.training.recipes import Recipe
 from retrace_rpc.server import note
 
 RECORD_FILE, STATUS_FILE, RUN_FOLDER = "record.json", "status.json", "run"
@@ -65,9 +65,7 @@ class Runs:
                     raise LimitError(f"{MAX_WAITING} runs are waiting; cancel some")
                 return self._write(RunRecord(name=name, recipe=recipe, created_s=time.time()))
             record = self.get(name)
-            if record.recipe.model_dump(exclude=MACHINE_SETTINGS) != recipe.model_dump(
-                exclude=MACHINE_SETTINGS
-            ):
+            if record.recipe.first_difference(recipe):
                 raise ExistsError(
                     f"the run {name} has other settings; use those, or a new name or folder"
                 )
@@ -81,9 +79,8 @@ class Runs:
     def all(self) -> list[RunRecord]:
         records = []
         for path in self._folder.glob(f"*/{RECORD_FILE}"):
-            with suppress(
-                RetraceError
-            ):  # A damaged one says so when asked for, and stops no other.
+            # A damaged one says so when asked for, and stops no other.
+            with suppress(RetraceError):
                 records.append(self.get(path.parent.name))
         return sorted(records, key=lambda record: record.created_s)
 
@@ -92,7 +89,7 @@ class Runs:
         return JobStatus.parse(path.read_bytes(), path) if path.exists() else JobStatus()
 
     def log(self, name: str) -> RunLog | None:
-        path = self._file(name, RUN_FOLDER) / "run.json"
+        path = self._file(name, RUN_FOLDER) / LOG_FILE
         return RunLog.parse(path.read_bytes(), path) if path.exists() else None
 
     def cancel(self, name: str) -> RunRecord:
