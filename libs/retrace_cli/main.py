@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from retrace.errors import RetraceError
-from retrace_cli import bench, routes, services, simulation, training
+from retrace_cli import bench, replay, routes, services, simulation, training
 from retrace_cli.output import Output
 
 EXTRAS = {
@@ -26,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="retrace", description="Camera-only teach and repeat.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (routes, simulation, training, services, bench):
+    for module in (routes, replay, simulation, training, services, bench):
         module.add_commands(commands)
     parser.set_defaults(json=False)
     for command in commands.choices.values():

@@ -1,18 +1,12 @@
-"""`retrace teach`, `replay` and `export`, which the base install can run."""
+"""`retrace teach` and `export`, which the base install can run."""
 
 import argparse
-import collections
-import json
-from pathlib import Path
 
 import retrace
-from retrace.files import make_folder, refuse_existing, write_text
+from retrace.files import refuse_existing
 from retrace.navigation.bundle import Bundle
-from retrace.navigation.replay import draw_replay
 from retrace.routes.pictures import DEFAULT_HFOV_DEG
-from retrace_cli.output import Commands, Output, add_model_option
-
-STEP_KEYS = ("state", "taught_frame", "confidence", "speed_m_s", "yaw_rate_rad_s")
+from retrace_cli.output import Commands, Output
 
 
 def add_commands(commands: Commands) -> None:
@@ -28,21 +22,6 @@ def add_commands(commands: Commands) -> None:
     )
     teach.add_argument("--force", action="store_true", help="replace an existing route")
     teach.set_defaults(run=_teach)
-
-    replay = commands.add_parser("replay", help="run the navigator over a recording")
-    replay.add_argument("route")
-    replay.add_argument("recording", help="a folder of pictures, played at 4 Hz")
-    replay.add_argument(
-        "--out", type=Path, metavar="DIR", help="write steps.json and replay.png here"
-    )
-    replay.add_argument(
-        "--hfov", type=float, metavar="DEG", help="the recording's (default: the route's)"
-    )
-    replay.add_argument("--robot", default="turtlebot4", help="a profile (default: %(default)s)")
-    replay.add_argument("--start-frame", type=int, metavar="N", help="where it most likely starts")
-    replay.add_argument("--goal-frame", type=int, metavar="N", help="where it is to stop")
-    add_model_option(replay)
-    replay.set_defaults(run=_replay)
 
     export = commands.add_parser("export", help="write a model bundle that needs no network")
     export.add_argument("model", help="`default`, or a model's folder")
@@ -60,30 +39,6 @@ def _teach(options: argparse.Namespace) -> Output:
         {"frames": route.frames, "keyframes": len(route), **size},
         f"Kept {len(route)} keyframes of {route.frames} frames in {options.out}",
     )
-
-
-def _replay(options: argparse.Namespace) -> Output:
-    route = retrace.Route.load(options.route)
-    if options.out is not None:
-        make_folder(options.out)  # Fail now, not after the work.
-    steps = retrace.replay(
-        route,
-        options.recording,
-        hfov_deg=options.hfov,
-        robot=options.robot,
-        model=options.model,
-        start_frame=options.start_frame,
-        goal_frame=options.goal_frame,
-        progress=True,
-    )
-    values = {"steps": [{key: getattr(step, key) for key in STEP_KEYS} for step in steps]}
-    counts = collections.Counter(step.state for step in steps)
-    text = f"{len(steps)} frames: " + ", ".join(f"{n} {state}" for state, n in counts.most_common())
-    if options.out is not None:
-        write_text(options.out / "steps.json", json.dumps(values))
-        draw_replay(steps, route.frames, options.out / "replay.png")
-        text += f"\nWrote steps.json and replay.png in {options.out}"
-    return Output(values, text)
 
 
 def _export(options: argparse.Namespace) -> Output:

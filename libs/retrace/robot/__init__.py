@@ -1,0 +1,1 @@
+"""What runs on a robot round the Navigator: the safety gate, the driver and the run log."""
