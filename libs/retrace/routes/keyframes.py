@@ -1,37 +1,45 @@
 """Keyframes by visual change. It uses no model, so a route does not depend on one."""
 
+import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import cv2
 import numpy as np
 
 from retrace.geometry import Array
+from retrace.routes.frames import Shot
 from retrace.routes.pictures import resized
 
+MIN_GAP_S = 0.19  # Five a second, jitter allowed for. In a hand, every frame of a video differs.
 THUMBNAIL_PX = (32, 18)
 KEYFRAME_SHIFT_PX = 0.4  # Of the thumbnail: about 0.1 m in a room, and less than a walker's stride.
 STILL_SHIFT_PX = 0.1  # Below this, what differs is noise.
 NOISE_LEVELS = 1.0  # Of 255, after shrinking. Keeps a blank wall's noise from counting as motion.
 
 
-def select_keyframes(frames: Iterable[Array]) -> Iterator[tuple[int, Array]]:
+def select_keyframes(shots: Iterable[Shot]) -> Iterator[tuple[int, Array]]:
     """Yield (index, picture) for the first frame, each that has changed enough, and the last.
 
     A pause adds nothing, as each frame is compared with the last one kept.
     """
     kept: Array | None = None
-    tail: tuple[int, Array] | None = None
-    for index, rgb in enumerate(frames):
-        current = thumbnail(rgb)
-        shift_px = np.inf if kept is None else apparent_shift_px(kept, current)
-        tail = None
-        if shift_px >= KEYFRAME_SHIFT_PX:
+    for index, shot, last in _candidates(shots):
+        current = thumbnail(rgb := shot.picture())
+        # The route ends where the recording did, so the last frame need only differ.
+        needed_px = STILL_SHIFT_PX if last else KEYFRAME_SHIFT_PX
+        if kept is None or apparent_shift_px(kept, current) >= needed_px:
             kept = current
             yield index, rgb
-        elif shift_px >= STILL_SHIFT_PX:
-            tail = index, rgb.copy()  # A camera may fill the same buffer again.
-    if tail is not None:
-        yield tail  # The route ends where the recording did.
+
+
+def _candidates(shots: Iterable[Shot]) -> Iterator[tuple[int, Shot, bool]]:
+    """The frames worth a look, each with its index and whether it is the last."""
+    due_s = -math.inf
+    for index, (shot, following) in enumerate(itertools.pairwise(itertools.chain(shots, [None]))):
+        if shot and (following is None or shot.time_s >= due_s):
+            due_s = shot.time_s + MIN_GAP_S
+            yield index, shot, following is None
 
 
 def thumbnail(rgb: Array) -> Array:

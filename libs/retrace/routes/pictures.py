@@ -35,10 +35,15 @@ def checked(rgb: object, name: str = "the picture") -> Array:
         )
     if min(rgb.shape[:2]) < max(MIN_SIDE_PX, max(rgb.shape[:2]) / MAX_ASPECT):
         raise RetraceError(
-            f"{name} has shape {rgb.shape}; it needs {MIN_SIDE_PX} pixels a side, and sides "
-            f"within {MAX_ASPECT} to 1"
+            f"{name} is {rgb.shape[1]}x{rgb.shape[0]} pixels (shape {rgb.shape}); it needs "
+            f"{MIN_SIDE_PX} pixels a side, and sides within {MAX_ASPECT} to 1"
         )
     return rgb
+
+
+def same_shape(size: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether one (width, height) is the other scaled, but for rounding."""
+    return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= 0.02
 
 
 def resized(picture: Array, width: int, height: int) -> Array:
@@ -57,6 +62,11 @@ def at_most(rgb: Array, width: int) -> Array:
     return resized(rgb, width, rgb.shape[0] * width // rgb.shape[1])
 
 
+def to_8_bits(deep: Array) -> Array:
+    """Keep the top bits that are in use: cameras often fill only the low 10 or 12 of 16."""
+    return (deep >> max(0, int(deep.max()).bit_length() - 8)).astype(np.uint8)
+
+
 def to_jpeg(rgb: Array, quality: int = 88) -> bytes:
     stream = io.BytesIO()
     Image.fromarray(rgb).save(stream, "JPEG", quality=quality)
@@ -72,9 +82,7 @@ def decode(source: bytes | Path, name: str = "a stored picture") -> Array:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # 16-bit grey, which a plain conversion clips to white.
-                deep = np.asarray(image)  # Cameras often fill only its low 10 or 12 bits.
-                shift = max(0, int(deep.max()).bit_length() - 8)
-                rgb = np.dstack([(deep >> shift).astype(np.uint8)] * 3)
+                rgb = np.dstack([to_8_bits(np.asarray(image))] * 3)
             else:
                 rgb = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

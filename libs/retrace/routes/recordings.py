@@ -1,11 +1,9 @@
-"""Recordings: a folder of pictures, or arrays, read one frame at a time."""
+"""Opening a recording of any kind, to read one frame at a time."""
 
-import functools
-import itertools
+import math
+import numbers
 import os
-import re
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,68 +11,102 @@ from tqdm import tqdm
 from retrace.errors import RetraceError, describe
 from retrace.files import PathLike
 from retrace.geometry import Array
-from retrace.routes import pictures
+from retrace.routes import folders, pictures
+from retrace.routes.frames import FRAME_PERIOD_S, Frame, Recording, Reel, Shot, mend_times
 
-Source = PathLike | Iterable[Array]
+__all__ = [
+    "FRAME_PERIOD_S",
+    "Frame",
+    "Recording",
+    "Source",
+    "open_recording",
+    "open_reel",
+    "read_frames",
+]
 
-FRAME_PERIOD_S = 0.25  # Pictures carry no times, so they play at 4 Hz.
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-UNREADABLE_SUFFIXES = (
-    ".heic",
-    ".heif",
-    ".avif",
-)  # Refused by name: skipping one would lose a frame.
+Source = PathLike | Recording | Iterable[Array | Frame]
+
+BAG_SUFFIXES = (".bag", ".active", *folders.ROS2_SUFFIXES)
+KINDS = "a video, a ROS bag or a folder of pictures"
+
+
+def open_recording(
+    source: Source, *, topic: str | None = None, progress: bool = False
+) -> Recording:
+    """Every frame of a source, upright and undistorted. `topic` chooses among a bag's cameras."""
+    reel = open_reel(source, topic=topic, progress=progress)
+    return Recording((Frame(shot.picture(), shot.time_s) for shot in reel.shots), reel.hfov_deg)
 
 
 def read_frames(source: Source, *, progress: bool = False) -> Iterator[Array]:
-    """Yield a recording's checked pictures in order."""
-    total = None
+    """A recording's pictures, without their times."""
+    return (frame.rgb for frame in open_recording(source, progress=progress).frames)
+
+
+def open_reel(source: Source, *, topic: str | None = None, progress: bool = False) -> Reel:
+    """As `open_recording`, for a reader that does not need every frame's pixels."""
     if isinstance(source, str | os.PathLike):
-        paths = _picture_files(Path(source))
-        total = len(paths)
-        frames = (pictures.decode(path, str(path)) for path in paths)
+        try:
+            reel = _open_path(Path(source), topic)
+        except OSError as error:
+            raise RetraceError(f"cannot read {source} ({describe(error)}); give {KINDS}") from None
     elif isinstance(source, Iterable):
-        frames = (pictures.checked(rgb, f"frame {index}") for index, rgb in enumerate(source))
+        _refuse_topic(topic, "this recording")
+        frames, hfov_deg = source if isinstance(source, Recording) else (source, None)
+        reel = Reel((_shot(*numbered) for numbered in enumerate(frames)), hfov_deg=hfov_deg)
     else:
-        raise RetraceError(f"a recording is a folder or RGB arrays, not {type(source).__name__}")
-    empty = True
-    for rgb in tqdm(frames, "frames", total, unit="frame", delay=1, disable=not progress):
-        empty = False
-        yield rgb
-    if empty:
-        raise RetraceError("the recording is empty; pass at least one picture")
+        raise RetraceError(f"a recording is a path or RGB arrays, not {type(source).__name__}")
+    return reel._replace(shots=_played(reel, progress))
 
 
-def _picture_files(folder: Path) -> list[Path]:
-    try:
-        paths = [
-            path
-            for path in folder.iterdir()
-            if path.suffix.lower() in SUFFIXES + UNREADABLE_SUFFIXES
-            and not path.name.startswith(".")
-            if not path.is_dir()
-        ]
-    except OSError as error:
-        raise RetraceError(
-            f"cannot read {folder} ({describe(error)}); give a folder of pictures"
-        ) from None
-    if not paths:
-        raise RetraceError(
-            f"{folder} holds no pictures; give the folder with the frames ({', '.join(SUFFIXES)})"
+def _open_path(path: Path, topic: str | None) -> Reel:
+    # Each kind's library is imported only when needed, as they take a while.
+    path.stat()
+    if not (path.is_dir() or path.is_file()):
+        raise RetraceError(f"{path} is a device or a pipe; give {KINDS}")
+    if _is_bag(path):
+        from retrace.routes.bags import open_bag
+
+        return open_bag(path, topic)
+    _refuse_topic(topic, str(path))
+    if path.is_dir():
+        if paths := folders.files_in(path, folders.SUFFIXES):
+            return folders.open_pictures(paths)
+        inside = sorted(each.name for each in path.iterdir() if not each.name.startswith("."))
+        hint = f", perhaps one of those in it: {', '.join(inside[:8])}" if inside else ""
+        raise RetraceError(f"{path} holds no pictures; give {KINDS}{hint}")
+    if path.suffix.lower() in folders.SUFFIXES:
+        return folders.open_pictures([path])
+    from retrace.routes.video import open_video
+
+    return open_video(path)
+
+
+def _is_bag(path: Path) -> bool:
+    if path.is_dir():  # A folder of pictures may have a metadata.yaml of its own.
+        return bool(folders.files_in(path, (*folders.ROS2_SUFFIXES, ".zstd"))) or (
+            (path / "metadata.yaml").exists() and not folders.files_in(path, folders.SUFFIXES)
         )
-    # ROS writes seconds and nanoseconds as two whole numbers, often unpadded.
-    whole = any(re.search(r"\d\.\d{9}$", path.stem) for path in paths)
-    order = functools.partial(_natural_order, r"(\d+)" if whole else r"(\d+(?:\.\d+)?)")
-    paths.sort(key=order)
-    for first, second in itertools.pairwise(paths):
-        if order(first) == order(second):
-            raise RetraceError(
-                f"cannot tell which of {first} and {second.name} comes first; rename or remove one"
-            )
-    return paths
+    return path.suffix.lower() in BAG_SUFFIXES or path.name == "metadata.yaml"
 
 
-def _natural_order(number: str, path: Path) -> list[str | Decimal]:
-    """Put 2.jpg before 10.jpg, and a time of 7.25.jpg before 7.5.jpg."""
-    parts = re.split(number, path.stem.casefold())
-    return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
+def _refuse_topic(topic: str | None, name: str) -> None:
+    if topic is not None:
+        raise RetraceError(f"{name} is not a ROS bag, so it has no topics; leave out --topic")
+
+
+def _shot(index: int, frame: Array | Frame) -> Shot:
+    rgb, time_s = frame if isinstance(frame, Frame) else (frame, math.nan)
+    if not isinstance(time_s, numbers.Real):
+        raise RetraceError(f"frame {index} has the time {time_s!r}; pass seconds as a number")
+    copy = pictures.checked(rgb, f"frame {index}").copy()  # A camera may fill its buffer again.
+    return Shot(lambda: copy, float(time_s))
+
+
+def _played(reel: Reel, progress: bool) -> Iterator[Shot]:
+    shot = None
+    shots = mend_times(reel.shots)
+    for shot in tqdm(shots, "frames", reel.total, unit="frame", delay=1, disable=not progress):
+        yield shot
+    if shot is None:
+        raise RetraceError("the recording is empty; pass at least one picture")

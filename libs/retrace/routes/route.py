@@ -1,11 +1,12 @@
 """A taught route, and its file: a zip of `route.json` and one JPEG per keyframe."""
 
+import functools
 import io
 import itertools
 import os
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -15,9 +16,11 @@ from retrace.errors import RetraceError, describe
 from retrace.files import Header, PathLike, atomic_path
 from retrace.geometry import Array
 from retrace.routes import pictures
+from retrace.routes.frames import Reel, Shot
 from retrace.routes.keyframes import select_keyframes
 from retrace.routes.pictures import DEFAULT_HFOV_DEG, Lens
-from retrace.routes.recordings import Source, read_frames
+from retrace.routes.recordings import Source, open_reel
+from retrace.routes.spool import Spool
 
 STORED_WIDTH_PX = 640
 MAX_KEYFRAMES = 100_000
@@ -52,7 +55,7 @@ class Route:
     camera: RouteCamera
     frames: int  # In the taught recording.
     source_indices: tuple[int, ...] = field(repr=False)  # Each keyframe's place in the recording.
-    jpegs: tuple[bytes, ...] = field(repr=False)
+    jpegs: Sequence[bytes] = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.jpegs)
@@ -81,7 +84,7 @@ class Route:
 
     @classmethod
     def load(cls, source: PathLike | BinaryIO | bytes) -> "Route":
-        """Read a route. The zip's checksums catch damage in every entry."""
+        """Read a route, which then needs its file no more. Checksums catch damage in any entry."""
         path = source if isinstance(source, str | os.PathLike) else "the data"
         try:
             with zipfile.ZipFile(
@@ -89,7 +92,7 @@ class Route:
             ) as file:
                 header = RouteHeader.parse(_read(file, "route.json"), path)
                 names = map(_entry_name, range(len(header.source_indices)))
-                jpegs = tuple(_read(file, name) for name in names)
+                jpegs = Spool(_read(file, name) for name in names)
         except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
             raise RetraceError(
                 f"cannot read the route {path} ({describe(error)}); `retrace teach` makes one"
@@ -110,42 +113,59 @@ class Route:
         return cls(header.camera, header.frames, header.source_indices, jpegs)
 
 
-def teach(source: Source, hfov_deg: float = DEFAULT_HFOV_DEG, *, progress: bool = False) -> Route:
-    """Make a route from a folder of pictures, or from an iterable of RGB uint8 arrays."""
-    lens = Lens(hfov_deg=hfov_deg)
-    frames = _OneCamera(read_frames(source, progress=progress))
+def teach(
+    source: Source,
+    hfov_deg: float | None = None,
+    *,
+    topic: str | None = None,
+    progress: bool = False,
+) -> Route:
+    """Make a route from a video, a bag, pictures, a Recording, or RGB uint8 arrays or Frames.
+
+    `hfov_deg` is by default what a bag's camera_info says, or else 110.
+    """
+    return teach_reel(open_reel(source, topic=topic, progress=progress), hfov_deg)
+
+
+def teach_reel(reel: Reel, hfov_deg: float | None) -> Route:
+    lens = Lens(hfov_deg=(reel.hfov_deg or DEFAULT_HFOV_DEG) if hfov_deg is None else hfov_deg)
+    shots = _OneCamera(reel.shots)
     indices: list[int] = []
-    jpegs: list[bytes] = []
-    for index, rgb in select_keyframes(frames):
+    jpegs = Spool()
+    for index, rgb in select_keyframes(shots):
         if len(jpegs) == MAX_KEYFRAMES:
             raise RetraceError(f"over {MAX_KEYFRAMES:,} keyframes; teach the route in parts")
         indices.append(index)
         jpegs.append(pictures.to_jpeg(pictures.at_most(rgb, STORED_WIDTH_PX)))
-    camera = RouteCamera(hfov_deg=lens.hfov_deg, width=frames.width, height=frames.height)
-    return Route(camera, frames.count, tuple(indices), tuple(jpegs))
+    camera = RouteCamera(hfov_deg=lens.hfov_deg, width=shots.width, height=shots.height)
+    return Route(camera, shots.count, tuple(indices), jpegs)
 
 
 @dataclass
 class _OneCamera:
-    """Counts frames as they pass, and holds them to the shape of the first."""
+    """Counts frames as they pass, and holds those that are looked at to the shape of the first."""
 
-    frames: Iterable[Array]
+    shots: Iterable[Shot]
     count: int = 0
     width: int = 0
     height: int = 0
 
-    def __iter__(self) -> Iterator[Array]:
-        for rgb in self.frames:
-            height, width = rgb.shape[:2]
-            if self.count == 0:
-                self.width, self.height = width, height
-            if abs(width * self.height / (height * self.width) - 1) > 0.02:
-                raise RetraceError(
-                    f"frame {self.count} is {width}x{height} but the first is {self.width}x"
-                    f"{self.height}; a route needs one camera, so remove stray pictures"
-                )
+    def __iter__(self) -> Iterator[Shot]:
+        for index, shot in enumerate(self.shots):
             self.count += 1
-            yield rgb
+            yield Shot(functools.partial(self._picture, index, shot), shot.time_s)
+
+    def _picture(self, index: int, shot: Shot) -> Array:
+        rgb = shot.picture()
+        height, width = rgb.shape[:2]
+        if index == 0:
+            self.width, self.height = width, height
+        if not pictures.same_shape((width, height), (self.width, self.height)):
+            raise RetraceError(
+                f"frame {index} is {width}x{height} but the first is {self.width}x"
+                f"{self.height}; a route needs one camera, so remove stray pictures"
+            )
+        return rgb
 
 
 def _entry_name(keyframe: int) -> str:
