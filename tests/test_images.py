@@ -52,6 +52,8 @@ def buildah(program, tmp_path_factory):
 @pytest.mark.parametrize("name", ["jetson", "cpu"])
 def test_an_image_builds_and_does_its_job_without_root(name, buildah, drive, tmp_path):
     flags = ["--isolation", "chroot", "--build-arg", "BASE=localhost/base"]
+    if name == "jetson":
+        flags += ["--build-arg", "ROS=none"]  # It has no packages for Debian.
     if wheels := os.environ.get("PIP_FIND_LINKS"):
         flags += [
             "--volume",
