@@ -36,6 +36,11 @@ images name="cpu" *args:
     docker info >/dev/null 2>&1 && builder="docker build" || builder="buildah bud"
     $builder --file "deploy/Dockerfile.$name" --tag "retrace-$name" "$@" .
 
+# Build and start Retrace on a Jetson, over SSH; further arguments go to `retrace deploy`
+[no-cd]
+deploy host *args: (install "deploy")
+    @retrace deploy "$@"
+
 # Write the gRPC stubs again, after a change to protos/
 stubs: (install "dev")
     scripts/stubs libs/retrace_rpc/v1

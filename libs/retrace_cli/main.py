@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from retrace.errors import RetraceError
-from retrace_cli import bench, replay, routes, services, simulation, training
+from retrace_cli import bench, deploy, replay, routes, services, simulation, training
 from retrace_cli.output import Output
 
 EXTRAS = {
@@ -15,6 +15,7 @@ EXTRAS = {
     "train": ("torch", "onnx", "onnxscript", "matplotlib"),
     "robot": ("grpc", "grpc_health", "grpc_reflection", "prometheus_client", "cryptography"),
     "services": ("redis", "supervisor"),
+    "deploy": ("docker", "paramiko", "requests", "urllib3", "segno"),
 }
 
 
@@ -26,7 +27,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="retrace", description="Camera-only teach and repeat.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (routes, replay, simulation, training, services, bench):
+    for module in (routes, replay, simulation, training, services, deploy, bench):
         module.add_commands(commands)
     parser.set_defaults(json=False)
     for command in commands.choices.values():

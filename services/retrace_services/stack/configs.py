@@ -9,6 +9,7 @@ from typing import Any
 from retrace.files import make_folder, write_text
 from retrace_rpc import tls
 from retrace_rpc.settings import METRICS_PORT, PORTS, REDIS_PORT, Settings
+from retrace_services.deploy.targets import FOLDER as ROBOTS
 from retrace_services.stack.engines import ROOT
 
 
@@ -25,7 +26,7 @@ def shared_settings(settings: Settings) -> dict[str, Any]:
 def write_configs(settings: Settings, engine: str) -> None:
     home = settings.home
     make_folder(home, private=True)
-    for name in ("logs", "redis", "prometheus"):
+    for name in ("logs", "redis", "prometheus", ROBOTS):
         make_folder(home / name)
     if settings.store and "://" not in settings.store:
         make_folder(Path(settings.store))
@@ -76,11 +77,13 @@ def _prometheus(settings: Settings) -> dict[str, Any]:
     targets: dict[str, list[str]] = {name: [] for name in PORTS}
     for name, slot in members(settings):
         targets[name].append(settings.local_address(PORTS[name] + slot + METRICS_PORT))
+    jobs = [
+        {"job_name": name, "static_configs": [{"targets": addresses}], **secure}
+        for name, addresses in targets.items()
+    ]
+    robots = {"job_name": "robot", "file_sd_configs": [{"files": [f"{ROBOTS}/*.json"]}]}
     return {
         "global": {"scrape_interval": "2s", "evaluation_interval": "5s"},
         "rule_files": ["alerts.yml"],
-        "scrape_configs": [
-            {"job_name": name, "static_configs": [{"targets": addresses}], **secure}
-            for name, addresses in targets.items()
-        ],
+        "scrape_configs": [*jobs, robots],
     }
