@@ -1,6 +1,13 @@
 import os
+import pickle
+import signal
+import subprocess
+import sys
+import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,6 +17,7 @@ from PIL import Image
 import retrace
 from drives import save_folder
 from retrace import RetraceError, Route
+from retrace.routes import spool
 from retrace.routes.recordings import read_frames
 
 
@@ -169,3 +177,70 @@ def test_a_route_that_we_did_not_write_is_refused(header, cause, tmp_path):
         file.writestr("route.json", header)
     with pytest.raises(RetraceError, match=cause):
         Route.load(tmp_path / "a.route")
+
+
+def test_a_kill_during_a_save_leaves_the_old_route_whole(route, tmp_path):
+    route.save(tmp_path / "a.route")
+    script = """
+import dataclasses, os, retrace
+class Fatal(list):
+    def __iter__(self):
+        yield from self[:20]
+        os.kill(os.getpid(), 9)
+route = retrace.Route.load("a.route")
+dataclasses.replace(route, jpegs=Fatal(route.jpegs[::-1])).save("a.route", overwrite=True)
+"""
+    killed = subprocess.run([sys.executable, "-c", script], cwd=tmp_path)
+    assert killed.returncode == -signal.SIGKILL
+    assert Route.load(tmp_path / "a.route") == route
+
+
+def test_a_long_route_waits_on_disk_and_outlives_its_file(route, tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 50_000)
+    route.save(path := tmp_path / "a.route")
+    tracemalloc.start()
+    loaded = Route.load(path)
+    held_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held_bytes < path.stat().st_size / 3
+    path.write_text("overwritten in place")
+    with ThreadPoolExecutor(4) as threads:
+        read = list(threads.map(loaded.jpegs.__getitem__, range(len(route))))
+    assert read == list(route.jpegs)
+    assert (loaded.jpegs[-1], loaded.jpegs[2:9:3]) == (read[-1], read[2:9:3])
+    assert pickle.loads(pickle.dumps(loaded)).to_bytes() == route.to_bytes()
+
+
+def test_no_room_for_a_long_route_is_not_called_damage(route, tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 0)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    with pytest.raises(RetraceError, match="set TMPDIR"):
+        Route.load(route.to_bytes())
+
+
+def test_show_flags_dark_blank_and_blurred_stretches(drive, rng, cli, tmp_path):
+    frames = drive.frames[::4][:20]
+    frames[3:6] = [rgb // 12 for rgb in frames[3:6]]
+    frames[9:13] = rng.normal(170, 3, (4, *frames[0].shape)).astype(np.uint8)
+    frames[15:18] = [cv2.blur(rgb, (21, 1)) for rgb in frames[15:18]]
+    retrace.teach(frames).save(tmp_path / "a.route")
+    shown = cli("route", "show", tmp_path / "a.route", "--out", tmp_path / "sheet")
+    found = [(each["flaw"], each["first_frame"], each["last_frame"]) for each in shown["stretches"]]
+    assert found == [("dark", 3, 5), ("blank", 9, 12), ("blurred", 15, 17)]
+    with Image.open(tmp_path / "sheet") as sheet:
+        assert (sheet.format, sheet.size) == ("PNG", (1608, 340))
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, (640, 204)), (10_000, (1608, 1156))])
+def test_the_shortest_and_a_very_long_route_both_work(count, size, rng, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    retrace.teach(rng.integers(0, 255, (count, 18, 32, 3), np.uint8) // 128 * 255).save("a.route")
+    shown = cli("route", "show", "a.route")
+    assert (shown["keyframes"], shown["stretches"]) == (count, [])
+    with Image.open("a.route.png") as sheet:
+        assert sheet.size == size
+
+
+def test_a_sheet_never_replaces_a_route(route, refusal, tmp_path):
+    route.save(path := tmp_path / "a.route")
+    assert "not a picture" in refusal("route", "show", path, "--out", path)

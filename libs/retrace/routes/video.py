@@ -1,6 +1,7 @@
 """Video files, as a player would show them: upright, with square pixels, at their own times."""
 
 import functools
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,8 @@ from retrace.routes.frames import Reel, Shot
 # Only containers that hold their own pictures. A playlist would have FFmpeg open what it names.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,h264,hevc,yuv4mpegpipe"
 END_SLACK_S = 0.3  # How far a whole file may stop short of the length that it states.
+
+log = logging.getLogger(__name__)
 
 
 def open_video(path: Path) -> Reel:
@@ -42,8 +45,12 @@ def open_video(path: Path) -> Reel:
     ]
     if not streams:
         container.close()
-        raise RetraceError(f"{path} holds no video that can be decoded; give an H.264 or HEVC one")
+        raise RetraceError(
+            f"{path} is truncated, or holds no video that can be decoded; give H.264 or HEVC"
+        )
     stream = max(streams, key=lambda each: each.width * each.height)  # Not a preview or depth.
+    if not container.duration or container.format.name in ("mpegts", "mpeg", "ogg"):
+        log.warning("%s states no length, so a cut in it cannot be seen; check its end", path)
     return Reel(_shots(path, container, stream), stream.frames or None)
 
 
@@ -70,15 +77,16 @@ def _whole(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vid
     stated_s = (container.duration or 0) / av.time_base
     if container.format.name == "avi":  # Whose duration FFmpeg scales to the bytes that are there.
         stated_s = float(stream.frames * (stream.time_base or 0))
-    end_s = 0.0
+    end_s, packets = 0.0, 0
     for packet in container.demux():  # Of every stream, as the sound may outlast the pictures.
         if packet.is_corrupt:
             raise EOFError(f"data is missing at {end_s:.1f} s")
         if (ticks := packet.dts if packet.pts is None else packet.pts) is not None:
             end_s = max(end_s, float((ticks + (packet.duration or 0)) * (packet.time_base or 0)))
         if packet.stream.index == stream.index:
+            packets += packet.size > 0
             yield from stream.decode(packet)
-    if end_s < stated_s - END_SLACK_S:
+    if end_s < stated_s - END_SLACK_S and not 0 < stream.frames <= packets:
         raise EOFError(f"it ends at {end_s:.1f} s of {stated_s:.1f} s")
 
 
