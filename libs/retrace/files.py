@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from retrace.errors import ExistsError, LimitError, RetraceError, describe
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_TOML_BYTES = 2**16
 PathLike = str | os.PathLike[str]
 Share = Annotated[float, Field(ge=0, le=1)]
 H = TypeVar("H", bound="Header")
@@ -85,6 +92,23 @@ def write_text(path: PathLike, text: str, *, private: bool = False) -> None:
     with atomic_path(path) as scratch:
         scratch.touch(0o600 if private else 0o666)
         scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def read_toml(path: Path, kind: str, example: str) -> dict[str, Any]:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_TOML_BYTES:
+            raise ValueError(f"no file of up to {MAX_TOML_BYTES:,} bytes is there")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise RetraceError(
+            f"cannot read the {kind} {path} ({describe(error)}); it is TOML in UTF-8, "
+            f"with lines such as `{example}`"
+        ) from None
+
+
+def default_home() -> Path:
+    """Where all state lives."""
+    return Path(os.environ.get("RETRACE_HOME") or "~/.retrace").expanduser().absolute()
 
 
 def checked_name(name: str, kind: str) -> str:

@@ -27,6 +27,14 @@ def relative(world_from_base: Array, world_from_other: Array) -> Array:
     return np.stack([cos * x + sin * y, cos * y - sin * x, wrap(delta[..., 2])], axis=-1)
 
 
+def compose(world_from_base: Array, base_from_other: Array) -> Array:
+    """Return world_from_other. Yaw is not wrapped."""
+    cos, sin = np.cos(world_from_base[..., 2]), np.sin(world_from_base[..., 2])
+    x, y, yaw = base_from_other[..., 0], base_from_other[..., 1], base_from_other[..., 2]
+    parts = np.broadcast_arrays(cos * x - sin * y, sin * x + cos * y, yaw)
+    return np.asarray(world_from_base + np.stack(parts, axis=-1))
+
+
 def advance(pose: Array, twist: Array, dt_s: float) -> Array:
     """Hold (speed_m_s, yaw_rate_rad_s) for dt_s, along the exact circle."""
     turn_rad = twist[..., 1] * dt_s

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from retrace.errors import RetraceError
-from retrace.files import Record
+from retrace.files import Record, default_home
 from retrace.workers import core_count
 
 # Offsets from the base port. Workers take one each from theirs on.
@@ -20,7 +20,7 @@ MAX_WORKERS = 128
 
 
 class Settings(Record):
-    home: Path = Field(default_factory=lambda: Path.home() / ".retrace")  # All state lives here.
+    home: Path = Field(default_factory=default_home)
     host: str = "127.0.0.1"  # Where services listen.
     port: int = Field(default=7600, ge=1024, le=65_000)
     tls_dir: Path | None = None  # From `retrace certs`. Needed off loopback.

@@ -1,6 +1,6 @@
 """The library's values as messages, and back. What comes in is checked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,8 +9,8 @@ from google.protobuf.message import Message
 
 from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
-from retrace.navigation.localiser import Fix
-from retrace.navigation.model import Sight
+from retrace.navigation.localiser import Fix, Guide
+from retrace.navigation.model import Scan, Sight
 from retrace.navigation.navigator import State, Step
 from retrace.routes import pictures
 from retrace_rpc.v1 import places_pb2, robot_pb2
@@ -70,6 +70,8 @@ def pack_step(step: Step) -> robot_pb2.Decision:
         confidence=step.confidence,
         twist=robot_pb2.Twist(speed_m_s=step.speed_m_s, yaw_rate_rad_s=step.yaw_rate_rad_s),
         waypoints=pack_poses(step.waypoints),
+        path=pack_poses(step.path),
+        reason=step.reason,
     )
 
 
@@ -81,27 +83,42 @@ def unpack_step(decision: robot_pb2.Decision) -> Step:
         decision.twist.speed_m_s,
         decision.twist.yaw_rate_rad_s,
         unpack_poses(decision.waypoints),
+        unpack_poses(decision.path),
+        decision.reason,
     )
 
 
 def pack_fix(fix: Fix) -> places_pb2.Fix:
-    sight = fix.sight._asdict() if fix.sight else {}
     return places_pb2.Fix(
         taught_frame=fix.taught_frame,
         confidence=fix.confidence,
         remaining_m=fix.remaining_m,
-        blind=fix.blind,
-        sight={
-            name: places_pb2.Tensor(shape=array.shape, **{array.dtype.name: array.tobytes()})
-            for name, array in sight.items()
-        },
+        heading_rad=fix.heading_rad,
+        sight=_pack_tensors(fix.sight),
+        path=fix.guide and pack_poses(fix.guide.path),
+        doubt_m=fix.guide.doubt_m if fix.guide else 0,
+        scan=_pack_tensors(fix.guide and fix.guide.scan),
     )
 
 
 def unpack_fix(fix: places_pb2.Fix) -> Fix:
-    arrays = {}
-    for name, tensor in fix.sight.items():
-        dtype = tensor.WhichOneof("values") or "int8"
-        arrays[name] = np.frombuffer(getattr(tensor, dtype), dtype).reshape(tensor.shape)
-    sight = Sight(**arrays) if arrays else None
-    return Fix(optional(fix, "taught_frame"), fix.confidence, fix.remaining_m, sight, fix.blind)
+    sight = Sight(**_unpack_tensors(fix.sight)) if fix.sight else None
+    scan = Scan(**_unpack_tensors(fix.scan)) if fix.scan else None
+    guide = Guide(unpack_poses(fix.path), fix.doubt_m, scan) if fix.path else None
+    taught_frame = optional(fix, "taught_frame")
+    return Fix(taught_frame, fix.confidence, fix.remaining_m, sight, guide, fix.heading_rad)
+
+
+def _pack_tensors(arrays: Sight | Scan | None) -> dict[str, places_pb2.Tensor]:
+    return {
+        name: places_pb2.Tensor(shape=array.shape, **{array.dtype.name: array.tobytes()})
+        for name, array in (arrays._asdict() if arrays else {}).items()
+    }
+
+
+def _unpack_tensors(tensors: Mapping[str, places_pb2.Tensor]) -> dict[str, Array]:
+    kinds = {name: tensor.WhichOneof("values") or "int8" for name, tensor in tensors.items()}
+    return {
+        name: np.frombuffer(getattr(tensor, kinds[name]), kinds[name]).reshape(tensor.shape)
+        for name, tensor in tensors.items()
+    }

@@ -9,7 +9,7 @@ from grpc import ServicerContext
 
 from retrace.errors import ExistsError, LimitError, NotFoundError, RetraceError
 from retrace.files import atomic_path, checked_name
-from retrace.navigation.localiser import Localiser
+from retrace.navigation.localiser import Localiser, Motion
 from retrace.navigation.model import Model
 from retrace.navigation.navigator import MAX_TICK_S
 from retrace.navigation.survey import Survey
@@ -72,16 +72,21 @@ class PlaceService(places_pb2_grpc.PlaceServiceServicer):
         model = robot_model(self._settings, journey.model)
         survey = _survey(path, path.stat().st_mtime_ns, model, wire.optional(journey, "hfov_deg"))
         localiser = Localiser(
-            survey, wire.optional(journey, "start_frame"), wire.optional(journey, "goal_frame")
+            survey,
+            wire.optional(journey, "start_frame"),
+            wire.optional(journey, "goal_frame"),
+            reverse=journey.reverse,
         )
         yield pb.LocaliseResponse(ready=pb.Ready(length_m=localiser.length_m, model=model.id))
         for request in requests:
             tick = request.tick
-            if not (0 <= tick.moved_m <= MAX_MOVE_M and 0 < tick.dt_s <= MAX_TICK_S):
+            moved = wire.unpack_poses([tick.moved])[0]
+            if not ((abs(moved) <= MAX_MOVE_M).all() and 0 < tick.dt_s <= MAX_TICK_S):
                 raise RetraceError(
-                    f"a tick needs moved_m from 0 to {MAX_MOVE_M:g}, and dt_s up to {MAX_TICK_S:g}"
+                    f"a tick needs moved within {MAX_MOVE_M:g} each way, and dt_s to {MAX_TICK_S:g}"
                 )
-            fix = localiser.update(wire.unpack_picture(tick.picture), tick.moved_m, tick.dt_s)
+            motion = Motion(moved, tick.dt_s, tick.aside, tick.interrupted)
+            fix = localiser.update(wire.unpack_picture(tick.picture), motion)
             yield pb.LocaliseResponse(fix=wire.pack_fix(fix))
 
     def _path(self, name: str) -> Path:

@@ -8,11 +8,11 @@ from functools import partial
 
 import grpc
 from grpc import ServicerContext
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Histogram
 
 from retrace.errors import RetraceError, StateError
-from retrace.navigation.control import robot_profile
-from retrace.navigation.navigator import Navigator, State, Step
+from retrace.navigation.control import PROFILES
+from retrace.navigation.navigator import COMMAND_TTL_S, Navigator
 from retrace_rpc import wire
 from retrace_rpc.clients.registry import robot_model
 from retrace_rpc.clients.robot import RemoteLocaliser
@@ -20,27 +20,20 @@ from retrace_rpc.server import serving
 from retrace_rpc.settings import Settings
 from retrace_rpc.v1 import policy_pb2 as pb
 from retrace_rpc.v1 import policy_pb2_grpc, robot_pb2
-
-COMMAND_TTL_S = 0.5  # Outlasts one dropped frame at 4 Hz, but not two.
+from retrace_services import gauges
 
 _BUCKETS_S = (0.002, 0.003, 0.004, 0.006, 0.008, 0.012, 0.02, 0.05, 0.1, 0.25, 0.5)
 TICK = Histogram(
     "retrace_policy_tick_seconds", "From taking a frame to its command", buckets=_BUCKETS_S
 )
-FRAME_AGE = Gauge("retrace_policy_frame_age_seconds", "Of the last frame, when it was taken up")
-CONFIDENCE = Gauge("retrace_policy_confidence", "Of the last step")
-STATE = Gauge("retrace_policy_state", "1 for the state of the last step", ["state"])
 DROPPED = Counter("retrace_policy_dropped_frames", "Overtaken by a newer frame, or too old")
-SILENCE = Gauge(
-    "retrace_policy_camera_silence_seconds", "Since a run's last fresh frame; 0 with no run"
-)
 
 
 class PolicyService(policy_pb2_grpc.PolicyServiceServicer):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._fresh_s: dict[ServicerContext, float] = {}  # By run.
-        SILENCE.set_function(
+        gauges.SILENCE.set_function(
             lambda: max((time.time() - s for s in self._fresh_s.copy().values()), default=0)
         )
 
@@ -50,7 +43,9 @@ class PolicyService(policy_pb2_grpc.PolicyServiceServicer):
         first = next(requests, pb.DriveRequest())
         if not first.HasField("start"):
             raise RetraceError("the first message must be a start")
-        journey, robot = first.start.journey, robot_profile(first.start.robot or "turtlebot4")
+        journey, robot = first.start.journey, first.start.robot or "turtlebot4"
+        if robot not in PROFILES:  # A client does not get to name a file of ours.
+            raise RetraceError(f"unknown robot {robot!r}; choose from {', '.join(PROFILES)}")
         model = robot_model(self._settings, journey.model)
         journey.model = journey.model and model.id  # A tag could move before places reads it.
         with closing(RemoteLocaliser(self._settings, journey)) as localiser:
@@ -82,19 +77,12 @@ class PolicyService(policy_pb2_grpc.PolicyServiceServicer):
         else:
             step = navigator.miss()
             DROPPED.inc()
-        _observe(step, now_s - captured_s)
+        gauges.observe(step, now_s - captured_s)
         command = robot_pb2.Command(decision=wire.pack_step(step))
         command.expire_time.FromNanoseconds(
             int(1e9 * (max(0, min(captured_s, now_s)) + COMMAND_TTL_S))
         )
         return command
-
-
-def _observe(step: Step, age_s: float) -> None:
-    FRAME_AGE.set(age_s)
-    CONFIDENCE.set(step.confidence)
-    for state in State:
-        STATE.labels(state.value).set(state is step.state)
 
 
 def _newest(requests: Iterator[pb.DriveRequest]) -> Iterator[pb.DriveRequest]:

@@ -15,8 +15,8 @@ from grpc import ServicerContext
 from prometheus_client import Counter
 
 from retrace.errors import LimitError, NotFoundError, RetraceError
+from retrace.evaluation.robot import SimulatedRobot
 from retrace.evaluation.suite import Job, plan_view, taught_robot
-from retrace.evaluation.trial import SimulatedRobot
 from retrace.files import make_folder
 from retrace.sim.catalogue import open_scene
 from retrace.workers import use_one_thread
@@ -60,7 +60,7 @@ class RolloutService(rollout_pb2_grpc.RolloutServiceServicer):
         return time.monotonic() - self._driven_s < ROBOT_PRIORITY_S
 
     def _reset(self, job: Job) -> pb.ResetResponse:
-        scene, robot = open_scene(job.scene), None
+        scene, robot = open_scene(job.scene, job.scenario(job.indices[0]).world), None
         try:
             robot = taught_robot(scene, job, job.indices[0])
         finally:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.evaluation.suite import PLANNING_CLEARANCE_M, ROBOT_HEIGHT_M
+from retrace.evaluation.scenarios import Scenario
+from retrace.evaluation.suite import ROBOT_HEIGHT_M
 from retrace.files import PathLike
 from retrace.geometry import Array
 from retrace.navigation.navigator import Navigator, State, Step
@@ -30,7 +31,7 @@ def drive_frames(seed: int) -> list[Array]:
     world, camera = world_seed("evaluation", seed, 0), Camera(width_px=640, height_px=360)
     with closing(open_scene(world)) as scene:
         floor, rng = scene.floor_map(ROBOT_HEIGHT_M), np.random.default_rng(seed)
-        poses = Teacher().drive(Planner(floor, PLANNING_CLEARANCE_M), Body(floor, 0.18), rng)
+        poses = Teacher().drive(Planner(floor, Scenario.clearance_m), Body(floor, 0.18), rng)
         if poses is None:
             raise RetraceError(f"the world of seed {seed} has no route; choose another --seed")
         return [scene.render(pose, camera, Lighting()) for pose in poses]

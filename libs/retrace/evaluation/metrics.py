@@ -36,6 +36,13 @@ def summarise(evaluation: Evaluation) -> dict[str, Any]:
     names = ("spl", "stop_error_m", "cross_track_m")
     summary.update(zip(names, figures(slice(None)), strict=True))
     intervals.update(zip(names, np.percentile(resampled, (2.5, 97.5), axis=0).T, strict=True))
+    outcomes: dict[str, list[bool]] = {}
+    for result in evaluation.results:
+        outcomes.setdefault(result.scenario, []).append(result.trial.outcome == "success")
     return summary | {
-        "intervals": {name: [float(end) for end in ends] for name, ends in intervals.items()}
+        "scenarios": {
+            name: {"routes": len(won), "success": float(np.mean(won))}
+            for name, won in sorted(outcomes.items())
+        },
+        "intervals": {name: [float(end) for end in ends] for name, ends in intervals.items()},
     }

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from retrace.evaluation.suite import Evaluation, Result
 from retrace.evaluation.trial import Film
@@ -40,21 +39,20 @@ def write_report(evaluation: Evaluation, summary: dict[str, Any], path: Path) ->
 def _card(result: Result) -> dict[str, Any]:
     trial = result.trial
     return {
-        "title": f"Route {result.index}, {result.scene}",
+        "title": f"Route {result.index}, {result.scene}, {result.scenario}",
         "outcome": trial.outcome,
         "length_m": length_m(trial.taught_poses),
         "stop_error_m": trial.stop_error_m,
         "plan": result.plan,
-        "floor": _data_url("png", result.plan.png),
+        "floor": f"data:image/png;base64,{base64.b64encode(result.plan.png).decode()}",
         "taught": _rounded(trial.taught_poses[:, :2]),
         "driven": _rounded(trial.driven_poses[:, :2]),
     }
 
 
 def _film(film: Film, poses: Array) -> dict[str, Any]:
-    indices = np.array(film.route.source_indices)
     matched = [
-        None if step.taught_frame is None else int(np.abs(indices - step.taught_frame).argmin())
+        None if step.taught_frame is None else film.route.keyframe_at(step.taught_frame)
         for step in film.steps
     ]
     return {
@@ -66,7 +64,7 @@ def _film(film: Film, poses: Array) -> dict[str, Any]:
                 "pose": _rounded(pose),
                 "waypoints": _rounded(step.waypoints),
                 "caption": f"{step.state}, confidence {step.confidence:.2f}, "
-                f"{step.speed_m_s:.2f} m/s, {step.yaw_rate_rad_s:+.2f} rad/s",
+                f"{step.speed_m_s:.2f} m/s, {step.yaw_rate_rad_s:+.2f} rad/s {step.reason}",
             }
             for jpeg, step, keyframe, pose in zip(
                 film.jpegs, film.steps, matched, poses, strict=False
@@ -76,13 +74,7 @@ def _film(film: Film, poses: Array) -> dict[str, Any]:
 
 
 def _picture(jpeg: bytes) -> str:
-    return _data_url(
-        "jpeg", pictures.to_jpeg(pictures.at_most(pictures.decode(jpeg), FILM_WIDTH_PX), 65)
-    )
-
-
-def _data_url(kind: str, data: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return pictures.data_url(pictures.decode(jpeg), FILM_WIDTH_PX)
 
 
 def _rounded(values: Array) -> Any:

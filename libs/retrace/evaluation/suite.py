@@ -1,6 +1,7 @@
 """Many trials, over generated worlds or a user's scenes, on every core."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -12,7 +13,10 @@ import numpy as np
 from tqdm import tqdm
 
 from retrace.errors import RetraceError
-from retrace.evaluation.trial import Rules, SimulatedRobot, Trial, navigator_for, run_trial
+from retrace.evaluation.robot import SimulatedRobot, any_lens
+from retrace.evaluation.scenarios import PHONE, SCENARIOS, Scenario, scenario_name
+from retrace.evaluation.staging import set_stage
+from retrace.evaluation.trial import Rules, Trial, navigator_for, run_trial
 from retrace.files import PathLike
 from retrace.geometry import Array
 from retrace.navigation.bundle import Bundle
@@ -23,12 +27,10 @@ from retrace.sim.floor import FloorMap
 from retrace.sim.planner import Planner
 from retrace.sim.scene import Scene
 from retrace.sim.seeds import world_seed
-from retrace.sim.teacher import Teacher
 from retrace.workers import run_jobs
 
-SUITES = {"standard": Teacher()}
 ROBOT_HEIGHT_M = 0.6
-PLANNING_CLEARANCE_M = 0.33  # Gaps from 0.7 m, under either protocol.
+STAGINGS = 10  # Routes tried, for one that has room for a scenario's things.
 ROUTES_PER_JOB = 5  # In a user's scene, which is slow to load. A generated world has one.
 MAX_ROUTES = 20_000
 FILMS = 6
@@ -50,6 +52,7 @@ class Result:
     index: int
     trial: Trial
     plan: Plan
+    scenario: str = "standard"
 
     def without_film(self) -> "Result":
         return replace(self, trial=replace(self.trial, film=None))
@@ -73,8 +76,12 @@ class Job:
     rules: Rules
 
     def __post_init__(self) -> None:
-        if self.suite not in SUITES:
-            raise RetraceError(f"unknown suite {self.suite!r}; choose from {', '.join(SUITES)}")
+        scenario = self.scenario(0)
+        if self.rules.oracle_subgoals and (scenario.start != "start" or scenario.carried):
+            raise RetraceError(f"the suite {self.suite} tests localisation; drop --oracle-subgoals")
+
+    def scenario(self, index: int) -> Scenario:
+        return SCENARIOS[scenario_name(self.suite, self.seed, index)]
 
 
 def evaluate(
@@ -132,7 +139,8 @@ def gather(
         for job, batch in zip(jobs, batches, strict=True):
             for result in batch:
                 films += result.trial.film is not None
-                results.append(result if films <= FILMS else result.without_film())
+                named = replace(result, scenario=scenario_name(job.suite, job.seed, result.index))
+                results.append(named if films <= FILMS else named.without_film())
             bar.update(len(job.indices))
     if not results:
         raise RetraceError("no route of 5 m or more fits; give a larger scene, in metres with Y up")
@@ -142,31 +150,43 @@ def gather(
 
 def run_job(model: PathLike | None, job: Job) -> list[Result]:
     results = []
-    with closing(open_scene(job.scene)) as scene:
-        for index in job.indices:
-            if (robot := taught_robot(scene, job, index)) is None:
-                continue
-            navigator = navigator_for(robot, Model.shared(model), job.rules)
-            trial = run_trial(robot, navigator.step, job.rules)
-            plan = plan_view(robot.body.floor, np.vstack([trial.taught_poses, trial.driven_poses]))
-            result = Result(scene_name(job.scene), index, trial, plan)
-            # Films are large, so only the first route and failures keep theirs.
-            filmed = index == 0 or trial.outcome != "success"
-            results.append(result if filmed else result.without_film())
+    for kind, indices in itertools.groupby(job.indices, lambda index: job.scenario(index).world):
+        with closing(open_scene(job.scene, kind)) as scene:
+            for index in indices:
+                if (robot := taught_robot(scene, job, index)) is None:
+                    continue
+                navigator = navigator_for(robot, Model.shared(model), job.rules)
+                trial = run_trial(robot, navigator.step, job.rules)
+                plan = plan_view(
+                    robot.body.floor, np.vstack([trial.taught_poses, trial.driven_poses])
+                )
+                result = Result(scene_name(job.scene, kind), index, trial, plan)
+                # Films are large, so only the first route and failures keep theirs.
+                filmed = index == 0 or trial.outcome != "success"
+                results.append(result if filmed else result.without_film())
     return results
 
 
 def taught_robot(scene: Scene, job: Job, index: int) -> SimulatedRobot | None:
     """A robot at the start of one of the job's routes. None if the teacher finds no route."""
     rules, rng = job.rules, np.random.default_rng([job.seed, index, 2])
+    scenario = job.scenario(index)
+    if scenario.any_lens:
+        scenario = replace(scenario, camera=any_lens(rng))
+    highest = PHONE if scenario.by_phone else scenario.camera or rules.camera
     try:
-        floor = scene.floor_map(max(ROBOT_HEIGHT_M, rules.camera.height_m + 0.1))
-        planner = Planner(floor, PLANNING_CLEARANCE_M)
+        # A few heights only, as each costs a map.
+        floor = scene.floor_map(max(ROBOT_HEIGHT_M, np.ceil(2 * highest.height_m) / 2 + 0.1))
+        planner = Planner(floor, scenario.clearance_m)
     except RetraceError as error:
         raise RetraceError(f"cannot use the scene {job.scene}: {error}") from None
     body = Body(floor, rules.radius_m, rules.speed_noise, rules.yaw_rate_noise_rad_s)
-    poses = SUITES[job.suite].drive(planner, body, rng)
-    return None if poses is None else SimulatedRobot(scene, body, poses, rules, rng)
+    for _ in range(STAGINGS):
+        if (poses := scenario.teacher.drive(planner, body, rng)) is None:
+            break
+        if stage := set_stage(scenario.things, floor, poses, rng):
+            return SimulatedRobot(scene, body, poses, rules, rng, scenario, stage)
+    return None
 
 
 def plan_view(floor: FloorMap, poses: Array) -> Plan:

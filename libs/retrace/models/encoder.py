@@ -40,7 +40,9 @@ class Block(nn.Module):
         qkv = self.attn["qkv"](self.norm1(x)).reshape(-1, x.shape[1], 3, HEADS, WIDTH // HEADS)
         mixed = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4).unbind())
         x = x + self.attn["proj"](mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
+        hidden = self.mlp["fc1"](self.norm2(x))
+        # GELU, in the order of operations that ONNX Runtime fuses.
+        return x + self.mlp["fc2"](hidden * ((hidden / 2**0.5).erf() + 1) * 0.5)
 
 
 class Encoder(nn.Module):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from retrace.models import encoder, matcher
+from retrace.models.quantise import quantised
 from retrace.navigation.bundle import WEIGHTS_FILE, Manifest, write_bundle
 
 MANIFEST = Manifest(
@@ -22,11 +23,13 @@ MANIFEST = Manifest(
     window_m=matcher.WINDOW_M,
     policy_inputs=("features",),
 )
-MATCHER_OUTPUTS = ["poses", "spreads", "near_logits", "features"]
+MATCHER_OUTPUTS = ["poses", "spreads", "near_logits", "features", "likeness"]
 
 
 def save_bundle(network: matcher.Network, out: Path) -> Path:
-    weights = {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
+    weights = {
+        name: value.cpu().contiguous().clone() for name, value in network.state_dict().items()
+    }
     graphs = _graphs()
     manifest = MANIFEST.model_copy(update={"initialisers": {n: g[1] for n, g in graphs.items()}})
     files = {name: graph for name, (graph, _) in graphs.items()}
@@ -44,9 +47,15 @@ def _graphs() -> dict[str, tuple[bytes, tuple[str, ...]]]:
         "hfov_rad": torch.ones(2),
     }
     features = {"features": torch.zeros(2, count, matcher.FEATURES)}
+    view = {name: pairs[name] for name in ("tokens", "hfov_rad")}
+    view["likeness"] = torch.zeros(2, count, matcher.TOKENS)
     with torch.random.fork_rng(devices=[]):  # Building these must not move a run's random state.
+        graph, weights = _trace(encoder.Encoder(), "", pictures, ["tokens"])
+        lookout = matcher.Lookout(matcher.Surfaces())
         return {
-            "encoder.onnx": _trace(encoder.Encoder(), "", pictures, ["tokens"]),
+            "encoder.onnx": (graph, weights),
+            "encoder-int8.onnx": (quantised(graph), weights),
+            "lookout.onnx": _trace(lookout, "lookout.", view, ["ranges", "new"]),
             "matcher.onnx": _trace(matcher.Matcher(), "matcher.", pairs, MATCHER_OUTPUTS),
             "policy.onnx": _trace(matcher.Policy(), "policy.", features, ["waypoints"]),
         }
@@ -58,7 +67,8 @@ def _trace(
     """Return the graph without its weights, and the names under which it wants them."""
     free = torch.export.Dim.DYNAMIC
     shapes = {
-        name: {0: free, 1: free} if name == "keyframe_tokens" else {0: free} for name in inputs
+        name: {0: free, 1: free} if name in ("keyframe_tokens", "likeness") else {0: free}
+        for name in inputs
     }
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():

@@ -22,13 +22,14 @@ class Goal:
         self._remaining_m = self._farthest_m = -math.inf
         self._in_zone_s, self._jump_m = 0.0, JUMP_M
 
-    def observe(self, remaining_m: float, dt_s: float) -> None:
+    def observe(self, remaining_m: float, dt_s: float, *, seen: bool = True) -> None:
+        """Unless `seen`, the distance is only reckoned, and that is not enough to arrive on."""
         before_m, self._remaining_m = self._remaining_m, remaining_m
         if abs(self._remaining_m - before_m) > self._jump_m:
             self._farthest_m = self._remaining_m
         self._jump_m = JUMP_M
         self._farthest_m = max(self._farthest_m, self._remaining_m)
-        in_zone = self.ahead and self._remaining_m < ZONE_M
+        in_zone = seen and self.ahead and self._remaining_m < ZONE_M
         # However long the gap before it, one frame is one frame's evidence.
         self._in_zone_s = self._in_zone_s + min(dt_s, FRAME_PERIOD_S) if in_zone else 0.0
 

@@ -7,24 +7,44 @@ on any length of route.
 
 import math
 import numbers
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.geometry import Array
+from retrace.geometry import Array, relative, wrap
 from retrace.navigation.appearance import Appearance
-from retrace.navigation.model import Sight, window
-from retrace.navigation.survey import Survey, blank_level
+from retrace.navigation.camera import is_blank, small_grey
+from retrace.navigation.model import Scan, Sight, window
+from retrace.navigation.reckoning import Reckoner
+from retrace.navigation.survey import ARC_SCALE, Survey
 from retrace.navigation.trust import JUMP_M, KEEP_BAR, Trust, weigh_evidence
+from retrace.routes.recordings import FRAME_PERIOD_S
 
 BIN_M = 0.04
 MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
 BAND_M, BAND_KEYFRAMES = 1.0, 5  # Each way, whichever is longer.
 SCORED_IN_BAND, SCORED_ON_ROUTE = 16, 1000
 APPEARANCE_POWER = 5.0
-SCALE_MEMORY_M = 2.0
+PATH_STEP_M, PATH_POSES = 0.1, 20
+STRAYED_M = 1.6
+MAX_SPREAD_M = 0.5
+
+
+class Motion(NamedTuple):
+    """What the robot was told to do since the last picture."""
+
+    moved: Array  # Its pose now, in its frame then.
+    dt_s: float
+    aside: bool = False  # It has left the taught view on purpose, so a poor match is no news.
+    interrupted: bool = False  # Something else may have moved it, so it must find its place again.
+
+
+class Guide(NamedTuple):
+    path: Array  # The route toward the goal, every PATH_STEP_M of arc, in the robot's frame.
+    doubt_m: float  # How far off this picture alone may put the robot.
+    scan: Scan | None
 
 
 @dataclass(frozen=True)
@@ -33,7 +53,8 @@ class Fix:
     confidence: float
     remaining_m: float = 0.0  # How far there is still to drive.
     sight: Sight | None = None  # Given only when the robot may drive on it.
-    blind: bool = False  # The picture is black or white, where it should show something.
+    guide: Guide | None = None
+    heading_rad: float = 0.0  # When it may not drive: which way the route most likely faces.
 
 
 @runtime_checkable
@@ -41,72 +62,133 @@ class Localising(Protocol):
     """What a Navigator needs of a localiser, which may be in another process."""
 
     length_m: float  # Arc from the expected start to the goal.
+    reverse: bool
 
-    def update(self, rgb: Array, moved_m: float, dt_s: float) -> Fix:
-        """Take the next picture. `moved_m` is the arc that the last command should have covered."""
+    def update(self, rgb: Array, motion: Motion) -> Fix: ...
 
 
 class Localiser:
     def __init__(
-        self, survey: Survey, start_frame: int | None = None, goal_frame: int | None = None
+        self,
+        survey: Survey,
+        start_frame: int | None = None,
+        goal_frame: int | None = None,
+        *,
+        reverse: bool = False,
     ) -> None:
-        start = _checked_frame("start_frame", start_frame, 0, 0, survey.frames)
-        goal = _checked_frame("goal_frame", goal_frame, survey.frames - 1, start, survey.frames)
+        first, last = (survey.frames - 1, 0) if reverse else (0, survey.frames - 1)
+        start = _checked_frame("start_frame", start_frame, first, first, last)
+        goal = _checked_frame("goal_frame", goal_frame, last, start, last)
         start_m, self._goal_m = survey.arc_of_frame(start), survey.arc_of_frame(goal)
-        self.length_m = self._goal_m - start_m
-        self._survey, self._model = survey, survey.model
+        self.length_m, self.reverse = abs(self._goal_m - start_m), reverse
+        self._survey, self._model, self._onward = survey, survey.model, -1 if reverse else 1
         self._appearance = Appearance(survey.tokens, survey.model.manifest.token_grid)
         self._bins_m = np.arange(-MARGIN_M, survey.arcs_m[-1] + MARGIN_M, BIN_M)
         self._hint_m = self._arc_m = start_m  # The hint is where it should start, or last was.
         self._first_bin, self._belief = 0, self._prior()
-        self._trust = Trust()
+        self._trust, self._reckoner = Trust(), Reckoner()
         self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
-        # Arc for each metre driven. In a wide, bare space the matcher sees steps as far too short.
-        self._scale = 1.0
         self._ticks = 0
 
-    def update(self, rgb: Array, moved_m: float, dt_s: float) -> Fix:
-        survey, before_m = self._survey, self._arc_m
-        level = blank_level(rgb)
-        blank = not math.isnan(level)
-        if blank and not self._expects_blank(level):
-            return Fix(self._guess(), 0.0, blind=not 25 < level < 230)
+    def update(self, rgb: Array, motion: Motion) -> Fix:
+        survey, trust, before_m = self._survey, self._trust, self._arc_m
+        if motion.interrupted:
+            trust.drop()
+        moved_m = self._reckon(motion.moved)
+        aside, blank = motion.aside and trust.held, is_blank(small_grey(rgb))
+        if blank and not aside and not self._expects_blank():
+            return Fix(self._guess(), 0.0)
 
         self._ticks += 1
         tokens = self._model.encode([rgb], survey.live_zoom)
-        self._predict(moved_m)
+        self._predict(moved_m, sure=aside)
         scored = self._keyframes_to_score()
         scores = np.maximum(self._appearance.scores(tokens[0], scored), 0.02)
-        if not blank:
+        if not blank and not aside:
             self._weigh(np.interp(self._bins(), survey.arcs_m[scored], scores) ** APPEARANCE_POWER)
 
-        keyframes = window(survey.arcs_m, self._arc_m, self._model.manifest.window_m)
+        offsets_m = self._onward * np.array(self._model.manifest.window_m)
+        keyframes = window(survey.arcs_m, self._arc_m, offsets_m)
         sight = self._model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
         near_logit = float(sight.near_logits.max())
-        self._weigh(self._matcher_likelihood(sight, keyframes, near_logit))
+        turned_rad = wrap(survey.poses[keyframes, 2] - self._reckoner.pose[2])
+        facing = not aside or np.abs(turned_rad).min() < min(1.0, 0.6 * survey.hfov_rad[0])
+        if facing:
+            self._weigh(self._matcher_likelihood(sight, keyframes, near_logit))
 
         nearby = np.abs(survey.arcs_m[scored] - self._arc_m)
         score = float(scores[nearby <= max(0.5, nearby.min() + 0.3)].max())
-        # An expected blank wall says nothing either way.
-        evidence = (
-            KEEP_BAR if blank else weigh_evidence(near_logit, score, float(survey.arcs_m[-1]))
-        )
-        advance_m, trust = self._arc_m - before_m, self._trust
-        self._learn_motion(advance_m, moved_m)
-        trust.add(evidence, advance_m, dt_s, hinted=abs(self._arc_m - self._hint_m) < 1.5)
+        evidence = weigh_evidence(near_logit, score, float(survey.arcs_m[-1]))
+        if blank or (aside and (evidence < KEEP_BAR or not facing)):
+            evidence = KEEP_BAR  # It says nothing either way.
+        advance_m, was_held = self._arc_m - before_m, trust.held
+        self._learn_slip(advance_m, moved_m)
+        trust.add(evidence, advance_m, motion.dt_s, hinted=abs(self._arc_m - self._hint_m) < 1.5)
         if trust.held:
             self._hint_m = self._arc_m
-        remaining_m = (self._goal_m - self._arc_m) / min(max(self._scale, 0.3), 1.0)
-        return Fix(self._guess(), trust.confidence, remaining_m, sight if trust.may_drive else None)
+        if not was_held or math.dist(self._reckoner.pose[:2], self._pose_here()[:2]) > STRAYED_M:
+            self._reckoner.forget(self._pose_here())
+        spreads = sight.spreads[0] * (1 + np.exp(-sight.near_logits[0, :, None].clip(-6) / 2))
+        if facing:
+            weight = min(1.0, motion.dt_s / FRAME_PERIOD_S)
+            self._reckoner.see(survey.poses[keyframes], sight.poses[0], spreads, weight)
+        self.debug = (
+            near_logit,
+            score,
+            evidence,
+            self._arc_m,
+            self._reckoner.scale,
+            self._reckoner.spread_m,
+        )
+
+        remaining_m = self._onward * (self._goal_m - self._arc_m) / min(self._reckoner.scale, 1.0)
+        fix = Fix(self._guess(), trust.confidence, remaining_m)
+        if not trust.may_drive or (aside and self._reckoner.spread_m > MAX_SPREAD_M):
+            heading_rad = wrap(self._pose_here()[2] - self._reckoner.pose[2]) * trust.plausible
+            return replace(fix, heading_rad=float(heading_rad))
+        doubt_m = float((spreads * ARC_SCALE)[:, 1:].sum(1).min())
+        guide = Guide(self._path(), doubt_m, self._look_out(rgb, sight, comparable=facing))
+        return replace(fix, sight=sight, guide=guide)
+
+    def _pose_here(self) -> Array:
+        return self._survey.poses_at(np.array([self._arc_m]))[0]
+
+    def _reckon(self, moved: Array) -> float:
+        """Move the pose as commanded. Returns how far along the route that takes it."""
+        before = self._reckoner.pose
+        self._reckoner.move(moved)
+        if not self._trust.held:
+            return 0.0
+        return float(self._abreast_m(self._reckoner.pose) - self._abreast_m(before))
+
+    def _abreast_m(self, pose: Array) -> float:
+        """The arc of the nearest place on this stretch. Heading tells a turn's stages apart."""
+        arcs_m = self._arc_m + np.linspace(-0.6, 0.6, 121)
+        offsets = relative(self._survey.poses_at(arcs_m), pose)
+        offsets[:, 2] = 0.3 * np.sin(offsets[:, 2])  # The same whichever way it faces.
+        return float(arcs_m[((offsets**2).sum(1) + 0.02 * (arcs_m - self._arc_m) ** 2).argmin()])
+
+    def _path(self) -> Array:
+        pose, scale = self._reckoner.pose, self._reckoner.scale
+        arcs_m = self._abreast_m(pose) + self._onward * scale * PATH_STEP_M * np.arange(PATH_POSES)
+        arcs_m = (np.maximum if self.reverse else np.minimum)(arcs_m, self._goal_m)
+        return relative(pose, self._survey.poses_at(arcs_m)) / (scale, scale, 1)
+
+    def _look_out(self, rgb: Array, sight: Sight, *, comparable: bool) -> Scan | None:
+        survey = self._survey
+        if survey.live_zoom < 1.25:
+            likeness = sight.likeness if comparable else None
+            return self._model.look_out(sight.tokens, sight.hfov_rad, likeness)
+        # The matcher saw only the middle of the picture, and what may be hit is at its sides.
+        return self._model.look_out(self._model.encode([rgb]), survey.live_hfov_rad, None)
 
     def _guess(self) -> int | None:
         return self._survey.frame_at(self._arc_m) if self._trust.plausible else None
 
-    def _expects_blank(self, level: float) -> bool:
-        """A plain wall that the teacher also faced here is no fault of the camera's."""
+    def _expects_blank(self) -> bool:
+        """Whether the teacher also faced a plain wall here."""
         nearby = window(self._survey.arcs_m, self._arc_m, np.linspace(-0.3, 0.3, 5))
-        ratios = self._survey.blank_levels[nearby] / level
-        return self._trust.held and bool(((ratios > 0.5) & (ratios < 2)).any())
+        return self._trust.held and bool(self._survey.blank[nearby].any())
 
     def _bins(self) -> Array:
         return self._bins_m[self._first_bin : self._first_bin + len(self._belief)]
@@ -116,18 +198,18 @@ class Localiser:
         hinted = np.exp(-0.5 * ((self._bins_m - self._hint_m) / 0.3) ** 2)
         return np.asarray((1 + 40 * hinted) / (1 + 40 * hinted).sum())
 
-    def _predict(self, moved_m: float) -> None:
+    def _predict(self, moved_m: float, *, sure: bool) -> None:
         """Move the belief as commanded, with some chance of anything up to a few keyframes."""
         arcs_m = self._survey.arcs_m
         here = np.searchsorted(arcs_m, self._arc_m)
         near = arcs_m[max(0, here - BAND_KEYFRAMES) : here + BAND_KEYFRAMES + 1]
         spacing_m = max(0.12, (near[-1] - near[0]) / max(1, len(near) - 1))
-        expected_m = moved_m + self._slip_m
+        expected_m = moved_m + self._slip_m * (not sure)
         reach = math.ceil((abs(expected_m) + 3 * spacing_m) / BIN_M)
         moves_m = np.arange(-reach, reach + 1) * BIN_M
         usual = np.exp(-0.5 * ((moves_m - expected_m) / (0.03 + 0.5 * abs(self._slip_m))) ** 2)
         other = np.exp(-0.5 * ((moves_m - expected_m - 0.3 * spacing_m) / (1.2 * spacing_m)) ** 2)
-        share = min(0.9, 0.1 + spacing_m**2)  # Sparse pictures are not evenly spaced.
+        share = min(0.9, 0.1 + spacing_m**2) * (not sure)  # Sparse pictures are not evenly spaced.
         moved = np.convolve(
             self._belief, (1 - share) * usual / usual.sum() + share * other / other.sum()
         )
@@ -172,20 +254,17 @@ class Localiser:
         rejected = (np.abs(self._bins() - self._arc_m) < 0.5) & (not self._trust.held)
         return np.asarray(near * peak + (1.02 - near) * np.where(rejected, 0.5, 1.0))
 
-    def _learn_motion(self, advance_m: float, moved_m: float) -> None:
+    def _learn_slip(self, advance_m: float, moved_m: float) -> None:
         if self._trust.plausible and abs(advance_m) < JUMP_M:
             self._slip_m += 0.25 * (advance_m - moved_m - self._slip_m)
         else:
             self._slip_m = 0.0
-        if self._trust.held and moved_m > 0:
-            self._scale += (advance_m - self._scale * moved_m) / (moved_m + SCALE_MEMORY_M)
 
 
-def _checked_frame(name: str, frame: int | None, default: int, lowest: int, frames: int) -> int:
+def _checked_frame(name: str, frame: int | None, default: int, first: int, last: int) -> int:
     if frame is None:
         return default
-    if not isinstance(frame, numbers.Integral) or not lowest <= frame < frames:
-        raise RetraceError(
-            f"{name} is {frame!r}; pass a whole number from {lowest} to {frames - 1}"
-        )
+    low, high = sorted((first, last))
+    if not isinstance(frame, numbers.Integral) or not low <= frame <= high:
+        raise RetraceError(f"{name} is {frame!r}; pass a whole number from {low} to {high}")
     return int(frame)

@@ -2,27 +2,34 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
 import safetensors.numpy
 
 from retrace.errors import RetraceError, describe
-from retrace.files import PathLike
+from retrace.files import PathLike, make_folder
 from retrace.geometry import Array
 from retrace.navigation.bundle import WEIGHTS_FILE, Bundle
 from retrace.routes.pictures import resized
 
 VIEW_ASPECT = 16 / 9
 MAX_VIEW_HFOV_DEG = 130.0  # The widest lens in training. Wider ones are read as if they were this.
-_PROVIDERS = [
-    name
-    for name in ("CUDAExecutionProvider", "CPUExecutionProvider")
-    if name in onnxruntime.get_available_providers()
-]
-if "CUDAExecutionProvider" in _PROVIDERS and hasattr(onnxruntime, "preload_dlls"):
+# The lookout cuts the picture into sectors, and the range in each into these bins and "beyond".
+SECTORS, RANGES_M = 30, np.geomspace(0.2, 2.4, 15)
+_TENSORRT, _CUDA, _CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
+if _CUDA in onnxruntime.get_available_providers() and hasattr(onnxruntime, "preload_dlls"):
     onnxruntime.preload_dlls()  # Finds CUDA libraries that pip installed.
+
+
+class Scan(NamedTuple):
+    """What the lookout makes of one picture, by sector from left to right."""
+
+    ranges: Array  # (SECTORS, bins): where the nearest obstacle may be.
+    new: Array  # (SECTORS,): the chance that it was not there at teaching.
+    hfov_rad: Array
 
 
 class Sight(NamedTuple):
@@ -35,20 +42,45 @@ class Sight(NamedTuple):
     spreads: Array  # (B, K, 3): the expected size of each pose's error.
     near_logits: Array  # (B, K): whether the keyframe is near at all.
     features: Array  # (B, K, C).
+    likeness: Array = np.zeros(0, np.float32)  # (B, K, N): the best match that each live token has.
 
 
 class Model:
     """Holds no state of a run, so any number of navigators can share one."""
 
-    def __init__(self, model: PathLike | None = None) -> None:
+    def __init__(self, model: PathLike | None = None, *, engine_cache: Path | None = None) -> None:
+        """With `engine_cache` it prefers TensorRT, whose engines take minutes to build."""
         bundle = Bundle(model)
         self.id, self.manifest = bundle.id, bundle.manifest
-        sums = self.manifest.encoder.sha256, self.manifest.sha256.get("encoder.onnx", "")
+        graphs, providers = self.manifest.initialisers, _providers(engine_cache, bundle.id)
+        name, weights = "encoder.onnx", bundle.encoder_weights()
+        # Only the encoder goes to TensorRT: it is most of the work, and has one shape.
+        if providers != [_CPU]:
+            self._encoder = _Graph(bundle, name, weights, providers)
+        if providers == [_CPU] or self.provider == _CPU:
+            name = "encoder-int8.onnx" if "encoder-int8.onnx" in graphs else name
+            self._encoder = _Graph(bundle, name, weights, [_CPU])
+        sums = self.manifest.encoder.sha256, self.manifest.sha256.get(name, "")
         self.encoder_hash = "".join(digest[:8] for digest in sums)
-        self._encoder = _Graph(bundle, "encoder.onnx", bundle.encoder_weights())
-        weights = bundle.read(WEIGHTS_FILE)
-        self._matcher = _Graph(bundle, "matcher.onnx", weights)
-        self._policy = _Graph(bundle, "policy.onnx", weights)
+        weights, providers = bundle.read(WEIGHTS_FILE), _providers(None, bundle.id)
+        self._heads = {
+            name: _Graph(bundle, f"{name}.onnx", weights, providers)
+            for name in ("matcher", "policy", "lookout")
+            if name != "lookout" or "lookout.onnx" in graphs
+        }
+
+    @property
+    def provider(self) -> str:
+        """What really runs the encoder. ONNX Runtime falls back without a word."""
+        return self._encoder.provider
+
+    def warm_up(self) -> None:
+        """Run every graph once, as the first run builds engines and can take very long."""
+        tokens, hfov_rad = self.encode([np.zeros((90, 160, 3), np.uint8)]), np.ones(1, np.float32)
+        keyframes = tokens[:, None].repeat(len(self.manifest.window_m), axis=1)
+        sight = self.match(tokens, keyframes, hfov_rad)
+        self.steer(sight, self.initial_state(1))
+        self.look_out(tokens, hfov_rad, sight.likeness)
 
     @staticmethod
     def shared(model: PathLike | None = None) -> "Model":
@@ -67,12 +99,22 @@ class Model:
             views.append(
                 resized(rgb[top : height - top, left : width - left], *self.manifest.picture_px)
             )
-        return self._encoder(pictures=np.stack(views))["tokens"]
+        # One at a time, or each picture's 8-bit scales would depend on the others.
+        return np.concatenate([self._encoder(pictures=view[None])["tokens"] for view in views])
 
     def match(self, tokens: Array, keyframe_tokens: Array, hfov_rad: Array) -> Sight:
         """Shapes (B, N, C), (B, K, N, C) and (B,)."""
         inputs = {"tokens": tokens, "keyframe_tokens": keyframe_tokens, "hfov_rad": hfov_rad}
-        return Sight(**inputs, **self._matcher(**inputs))
+        return Sight(**inputs, **self._heads["matcher"](**inputs))
+
+    def look_out(self, tokens: Array, hfov_rad: Array, likeness: Array | None) -> Scan | None:
+        """Obstacles in one picture, if the model sees any. `likeness` lets it tell what is new."""
+        if "lookout" not in self._heads:
+            return None
+        if likeness is None:
+            likeness = np.zeros((1, 1, tokens.shape[1]), np.float32)
+        outputs = self._heads["lookout"](tokens=tokens, hfov_rad=hfov_rad, likeness=likeness)
+        return Scan(outputs["ranges"][0], outputs["new"][0], hfov_rad)
 
     def initial_state(self, batch: int) -> dict[str, Array]:
         shapes = self.manifest.policy_state
@@ -83,13 +125,18 @@ class Model:
         inputs: dict[str, Array] = {
             name: getattr(sight, name) for name in self.manifest.policy_inputs
         }
-        outputs = self._policy(**inputs, **state)
+        outputs = self._heads["policy"](**inputs, **state)
         return outputs["waypoints"], {name: outputs[f"next_{name}"] for name in state}
 
 
 @functools.lru_cache(maxsize=1)
 def _cached_model(folder: PathLike, _bundle_id: str) -> Model:
     return Model(folder)
+
+
+def sector_edges_rad(hfov_rad: float, sectors: int = SECTORS) -> Array:
+    """Bearings from left to right that cut a picture into strips of equal width."""
+    return np.arctan(np.linspace(1, -1, sectors + 1) * np.tan(hfov_rad / 2))
 
 
 def window(arcs_m: Array, at_m: Array | float, offsets_m: Array | Sequence[float]) -> Array:
@@ -103,8 +150,19 @@ def window(arcs_m: Array, at_m: Array | float, offsets_m: Array | Sequence[float
     return np.where(wanted_m - arcs_m[before] < arcs_m[after] - wanted_m, before, after)
 
 
+def _providers(engine_cache: Path | None, bundle_id: str) -> list[Any]:
+    available = onnxruntime.get_available_providers()
+    providers: list[Any] = [name for name in (_CUDA, _CPU) if name in available]
+    if engine_cache and _TENSORRT in available:
+        # An engine holds the weights, and suits one version of the runtime.
+        make_folder(folder := engine_cache / f"{bundle_id}-{onnxruntime.__version__}")
+        options = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
+        providers.insert(0, (_TENSORRT, options | {"trt_timing_cache_enable": True}))
+    return providers
+
+
 class _Graph:
-    def __init__(self, bundle: Bundle, name: str, weights: bytes) -> None:
+    def __init__(self, bundle: Bundle, name: str, weights: bytes, providers: list[Any]) -> None:
         graph = bundle.read(name)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # A second thread gains nothing on graphs this small.
@@ -116,12 +174,16 @@ class _Graph:
             # ONNX Runtime borrows these, so they must live as long as the session does.
             self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(arrays[key]) for key in names]
             options.add_external_initializers(names, self._weights)
-            self._session = onnxruntime.InferenceSession(graph, options, _PROVIDERS)
+            self._session = onnxruntime.InferenceSession(graph, options, providers)
         except Exception as error:  # Neither library's errors share a base class.
             raise RetraceError(
                 f"cannot load {bundle.folder / name} ({describe(error)}); export the model again"
             ) from None
         self._outputs = [output.name for output in self._session.get_outputs()]
+
+    @property
+    def provider(self) -> str:
+        return self._session.get_providers()[0]
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
         return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))

@@ -9,18 +9,22 @@ import numpy as np
 
 from retrace.errors import RetraceError
 from retrace.files import PathLike
-from retrace.geometry import ARC_M_PER_RAD, Array
-from retrace.navigation.control import WAYPOINTS, RobotProfile, follow, robot_profile
+from retrace.geometry import Array, advance, arc_of, compose
+from retrace.navigation.camera import CameraCheck
+from retrace.navigation.control import WAYPOINTS, RobotProfile, Twist, follow, robot_profile
 from retrace.navigation.goal import Goal
-from retrace.navigation.localiser import Fix, Localiser, Localising
+from retrace.navigation.localiser import Fix, Localiser, Localising, Motion
 from retrace.navigation.model import Model
+from retrace.navigation.pilot import Pilot, Plan
 from retrace.navigation.survey import Survey
 from retrace.routes import pictures
 from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import Route
 
+COMMAND_TTL_S = 0.5  # Outlasts one dropped frame at 4 Hz, but not two.
 MAX_TICK_S = 1.0  # After a longer gap the base has timed out, and stopped by itself.
 CLOCK_RESET_S = 5.0  # A time this far back is a clock that was set, and not an old frame.
+INTERRUPTED_S = 0.6  # Blind for longer, it finds its place again before it moves.
 WAIT_BEFORE_SEARCH_S = 0.75
 SEARCH_YAW_RATE_RAD_S = 0.6
 
@@ -46,6 +50,9 @@ class Step:
     yaw_rate_rad_s: float = 0.0  # Positive is left.
     # Five poses 0.25 s apart, (x_m forward, y_m left, yaw_rad). Zeros unless following.
     waypoints: Array = field(default_factory=lambda: np.zeros((WAYPOINTS, 3)), compare=False)
+    # The next two metres of the route, as such poses. Empty unless it knows its place.
+    path: Array = field(default_factory=lambda: np.zeros((0, 3)), compare=False)
+    reason: str = field(default="", compare=False)  # Why it is not simply following.
 
 
 class Navigator:
@@ -55,23 +62,26 @@ class Navigator:
         self,
         route: Route | Localising,
         hfov_deg: float | None = None,
-        robot: str | RobotProfile = "turtlebot4",
+        robot: PathLike | RobotProfile = "turtlebot4",
         *,
         model: PathLike | Model | None = None,
         start_frame: int | None = None,
         goal_frame: int | None = None,
+        reverse: bool = False,
         progress: bool = False,
     ) -> None:
         """`hfov_deg` is the live camera's, by default the route's.
 
-        `start_frame` (a hint) and `goal_frame` index the taught recording. In place of a route
-        it takes a localiser that is already on one, such as a remote one.
+        `start_frame` (a hint) and `goal_frame` index the taught recording. With `reverse` it
+        drives home to the taught start. In place of a route it takes a localiser that is already
+        on one, such as a remote one.
         """
         self.robot = robot_profile(robot)
         self._model = model if isinstance(model, Model) else Model.shared(model)
+        self.model_id = self._model.id
         if isinstance(route, Route):
             survey = Survey(route, self._model, hfov_deg, progress=progress)
-            route = Localiser(survey, start_frame, goal_frame)
+            route = Localiser(survey, start_frame, goal_frame, reverse=reverse)
         if not isinstance(route, Localising):
             raise RetraceError("pass a Route, from retrace.teach(...) or retrace.Route.load(...)")
         self._localiser = route
@@ -79,6 +89,8 @@ class Navigator:
         self._memory = self._model.initial_state(1)
         self._last = Step(State.SEARCHING, None, 0.0)
         self._time_s: float | None = None
+        self._camera, self._pilot = CameraCheck(), Pilot(self.robot, reverse=route.reverse)
+        self._moved, self._blind_s = np.zeros(3), 0.0  # Since the localiser's last picture.
 
     def step(self, rgb: Array, time_s: float) -> Step:
         """Take an RGB uint8 frame of any size, with the time at which it was captured."""
@@ -91,43 +103,67 @@ class Navigator:
         if not -CLOCK_RESET_S < dt_s <= 0:
             self._time_s = float(time_s)
         if dt_s <= 0:
-            return self.miss()
+            return self.miss("the frame is no newer than the last")
+        self._blind_s += dt_s * (self._last.state is State.NO_CAMERA)
         dt_s = min(dt_s, MAX_TICK_S)
-        if self._last.state is State.FOLLOWING:
-            # A turn on the spot is the route's own; one on the move is mostly a correction.
-            turning = ARC_M_PER_RAD * self._last.yaw_rate_rad_s
-            moved_m = math.hypot(self._last.speed_m_s, 0.7 * turning) * dt_s
-        else:
-            moved_m = 0.0
-        self._last = self._decide(self._localiser.update(rgb, moved_m, dt_s), dt_s)
+        if fault := self._camera.fault(rgb, self._hold_last_command(dt_s), dt_s):
+            self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0, reason=fault)
+            return self._last
+        motion = Motion(self._moved, dt_s, self._pilot.aside, self._blind_s > INTERRUPTED_S)
+        self._moved, self._blind_s = np.zeros(3), 0.0
+        self._last = self._decide(self._localiser.update(rgb, motion), motion)
         return self._last
 
-    def miss(self) -> Step:
-        """Call this in place of `step` when a frame is missing or too old to use."""
+    def miss(self, reason: str = "a frame is missing") -> Step:
+        """Call this in place of `step` when a frame is missing or old, or the robot was stopped."""
         if self._last.state is not State.ARRIVED:
-            self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0)
+            self._hold_last_command(FRAME_PERIOD_S)
+            self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0, reason=reason)
         return self._last
 
-    def _decide(self, fix: Fix, dt_s: float) -> Step:
-        step = Step(State.FOLLOWING, fix.taught_frame, fix.confidence)
+    def _hold_last_command(self, dt_s: float) -> float:
+        moved = advance(
+            np.zeros(3), np.array([self._last.speed_m_s, self._last.yaw_rate_rad_s]), dt_s
+        )
+        self._moved = compose(self._moved, moved)
+        return float(arc_of(moved))
+
+    def _decide(self, fix: Fix, motion: Motion) -> Step:
+        step, dt_s = Step(State.FOLLOWING, fix.taught_frame, fix.confidence), motion.dt_s
         if fix.sight is None:
             self._goal.lose_sight()
             self._memory = self._model.initial_state(1)
-            if fix.blind:
-                return replace(step, state=State.NO_CAMERA)
-            yaw_rate = self._search.yaw_rate(dt_s)
-            if yaw_rate is None:
-                return replace(step, state=State.LOST)
-            return replace(step, state=State.SEARCHING, yaw_rate_rad_s=yaw_rate)
+            self._pilot.lose_sight(motion.moved)
+            if (yaw_rate := self._search.yaw_rate(dt_s, fix.heading_rad)) is None:
+                return replace(step, state=State.LOST, reason="a whole turn showed nothing taught")
+            step = replace(
+                step, state=State.SEARCHING, reason="the picture does not match the route"
+            )
+            return self._commanding(step, (0.0, yaw_rate), dt_s) if yaw_rate else step
 
-        self._goal.observe(fix.remaining_m, dt_s)
-        if self._goal.reached or not self._goal.ahead:
-            return replace(step, state=State.ARRIVED if self._goal.reached else State.LOST)
+        self._goal.observe(fix.remaining_m, dt_s, seen=not self._pilot.aside)
+        if self._goal.reached:
+            return replace(step, state=State.ARRIVED, reason="it drove up to the goal")
+        if not self._goal.ahead:
+            reason = "it is past the goal, or at it without having driven there"
+            return replace(step, state=State.LOST, reason=reason)
         batch, self._memory = self._model.steer(fix.sight, self._memory)
-        waypoints = batch[0].astype(float)
-        speed, yaw_rate = follow(waypoints, self.robot, self._goal.speed_limit_m_s)
-        self._search.note_driving(speed * dt_s, yaw_rate)
-        return replace(step, speed_m_s=speed, yaw_rate_rad_s=yaw_rate, waypoints=waypoints)
+        plan = Plan(batch[0].astype(float))
+        if fix.guide:
+            step = replace(step, path=fix.guide.path)
+            plan = self._pilot.plan(batch[0].astype(float), fix.guide, motion.moved, dt_s)
+        if plan.waypoints is None:
+            return replace(step, state=State.BLOCKED, reason=plan.reason)
+        limit_m_s = math.inf if self._pilot.aside else self._goal.speed_limit_m_s
+        twist = follow(plan.waypoints, self.robot, limit_m_s)
+        self._search.note_driving(twist[0] * dt_s, twist[1])
+        step = replace(step, waypoints=plan.waypoints, reason=plan.reason)
+        return self._commanding(step, twist, dt_s)
+
+    def _commanding(self, step: Step, twist: Twist, dt_s: float) -> Step:
+        before = self._last.speed_m_s, self._last.yaw_rate_rad_s
+        speed, yaw_rate = self.robot.ramp(before, twist, min(dt_s, FRAME_PERIOD_S))
+        return replace(step, speed_m_s=speed, yaw_rate_rad_s=yaw_rate)
 
 
 class _Search:
@@ -138,7 +174,10 @@ class _Search:
         self._waited_s = self._turned_rad = 0.0
         self._turning = False
 
-    def yaw_rate(self, dt_s: float) -> float | None:
+    def yaw_rate(self, dt_s: float, heading_rad: float) -> float | None:
+        """It sets off toward `heading_rad`, where the route is thought to face."""
+        if heading_rad and not self._turning:
+            self._yaw_rate = math.copysign(self._yaw_rate, heading_rad)
         self._waited_s += dt_s
         self._turned_rad += self._turning * abs(self._yaw_rate) * dt_s
         self._turning = self._waited_s > WAIT_BEFORE_SEARCH_S

@@ -5,15 +5,15 @@ import math
 import numpy as np
 from tqdm import tqdm
 
-from retrace.geometry import ARC_M_PER_RAD, Array, relative
+from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative
+from retrace.navigation.camera import is_blank, small_grey
 from retrace.navigation.model import MAX_VIEW_HFOV_DEG, Model, Sight
-from retrace.routes.keyframes import thumbnail
 from retrace.routes.pictures import Lens
 from retrace.routes.route import Route
 
 STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
-BLANK_LEVELS = 2.0  # A picture whose deviation is under this, of 255, shows nothing.
+HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
 
 
@@ -29,12 +29,13 @@ class Survey:
         # Both cameras are cropped to the narrower one, so the matcher compares like with like.
         live, taught = (min(h, MAX_VIEW_HFOV_DEG) for h in (lens.hfov_deg, route.camera.hfov_deg))
         self.hfov_rad = np.radians([min(live, taught)], dtype=np.float32)
+        self.live_hfov_rad = np.radians([live], dtype=np.float32)
         self.live_zoom, taught_zoom = (
             math.tan(math.radians(h) / 2) / math.tan(math.radians(min(live, taught)) / 2)
             for h in (live, taught)
         )
         self.source_indices = np.array(route.source_indices)
-        self.blank_levels = np.empty(len(route))  # A blank keyframe's brightness, or else NaN.
+        self.blank = np.empty(len(route), bool)  # Or all but blank.
         for start in tqdm(
             range(0, len(route), BATCH), "encoding the route", delay=2, disable=not progress
         ):
@@ -45,8 +46,8 @@ class Survey:
             if start == 0:
                 self.tokens = np.empty((len(route), *tokens.shape[1:]), tokens.dtype)
             self.tokens[start : start + BATCH] = tokens
-            self.blank_levels[start : start + BATCH] = [blank_level(rgb) for rgb in pictures]
-        self.arcs_m, self._tangents = self._chain(model)
+            self.blank[start : start + BATCH] = [is_blank(small_grey(p), 3) for p in pictures]
+        self._lay_out(*self._steps(model))
 
     def positions_m(self, sight: Sight, keyframes: Array) -> tuple[Array, Array]:
         """Where each matched keyframe puts the robot along the route, and the spread of that."""
@@ -57,49 +58,91 @@ class Survey:
         spreads_m += 0.15 * np.linalg.norm(offsets, axis=1)
         return self.arcs_m[keyframes] + (offsets * tangents).sum(1), spreads_m
 
+    def poses_at(self, arcs_m: Array) -> Array:
+        """The route in the chain's frame. It runs straight on past both ends."""
+        first, last = np.searchsorted(self.arcs_m, (arcs_m.min(), arcs_m.max()))
+        near = slice(max(0, first - 1), last + 1)  # So that the cost is the same on any route.
+        poses = np.stack([np.interp(arcs_m, self.arcs_m[near], c) for c in self._line[near].T], -1)
+        beyond_m = arcs_m - np.clip(arcs_m, 0, self.arcs_m[-1])
+        return compose(poses, beyond_m[:, None] * (1, 0, 0))
+
     def frame_at(self, arc_m: float) -> int:
         return round(float(np.interp(arc_m, self.arcs_m, self.source_indices)))
 
     def arc_of_frame(self, frame: int) -> float:
         return float(np.interp(frame, self.source_indices, self.arcs_m))
 
-    def _chain(self, model: Model) -> tuple[Array, Array]:
-        """Each keyframe's arc, and the route's unit direction there in (x, y, scaled yaw)."""
-        count = len(self.tokens)
-        if count == 1:
-            return np.zeros(1), np.array([[1.0, 0, 0]])
-        parts = []
+    def _steps(self, model: Model) -> tuple[Array, Array]:
+        """How far the teacher drove and turned from each keyframe to the next."""
+        count, parts = len(self.tokens), []
         for start in range(0, count, BATCH):
             batch = np.arange(start, min(start + BATCH, count))
-            neighbours = np.clip(batch[:, None] + (-1, 1), 0, count - 1)
+            others = np.clip(batch[:, None] + (-1, 1, -HOP, HOP), 0, count - 1)
             sight = model.match(
-                self.tokens[batch], self.tokens[neighbours], self.hfov_rad.repeat(len(batch))
+                self.tokens[batch], self.tokens[others], self.hfov_rad.repeat(len(batch))
             )
-            parts.append(np.dstack([sight.poses, sight.spreads[..., 0], sight.near_logits]))
-        matched = np.concatenate(parts)
-        forward, backward = matched[:-1, 1], matched[1:, 0]
+            # As (distance, turn), the spread of each, and whether they are near at all.
+            distances_m = np.hypot(*sight.poses.T[:2]).T * np.sign(sight.poses[..., 0])
+            distances_m = np.where(
+                np.abs(sight.poses[..., 2]) < 0.3, sight.poses[..., 0], distances_m
+            )
+            parts.append(
+                np.dstack(
+                    [distances_m, sight.poses[..., 2], sight.spreads[..., ::2], sight.near_logits]
+                )
+            )
+        matched = np.concatenate(parts).astype(float)
         # Each step is seen from both its ends, which cancels the matcher's bias.
-        steps = (forward[:, :3] + relative(backward[:, :3], np.zeros(3))) / 2 * ARC_SCALE
-        steps[:, 0], steps[:, 1] = np.abs(steps[:, 0]), 0  # Robots drive forward and turn.
-        seen_m = np.linalg.norm(steps, axis=1)
-        spreads_m, near_logits = (forward[:, 3:] + backward[:, 3:]).T / 2
-        seen_m[near_logits < 0] = STEP_LIMITS_M[1]
+        back = (-1, -1, 1, 1, 1)
+        steps = (matched[:-1, 1] + matched[1:, 0] * back) / 2
+        hops = (matched[:-HOP, 3] + matched[HOP:, 2] * back) / 2
+        if count == 1:
+            return np.zeros(0), np.zeros(0)
+        seen_m, turns_rad = (_agreed(steps[:, c::2], hops[:, c::2], hops[:, 4] > 2) for c in (0, 1))
+        seen_m, spreads_m = np.maximum(seen_m, 0), steps[:, 2]
+        seen_m[steps[:, 4] < 0] = STEP_LIMITS_M[1]
 
         # Where the pictures say little, the teacher's usual pace says more, unless it was a pause.
         frames = np.diff(self.source_indices)
-        paced_m = frames * np.median(seen_m / frames)
+        arcs_m = np.hypot(seen_m, ARC_M_PER_RAD * _smoothed(turns_rad))
+        paced_m = frames * np.median(arcs_m / frames)
         weight = spreads_m**2 / (spreads_m**2 + (0.04 + 0.2 * paced_m) ** 2)
-        weight[paced_m > seen_m + 4 * spreads_m] = 0
-        lengths_m = np.clip(seen_m + weight * (paced_m - seen_m), *STEP_LIMITS_M)
+        weight[paced_m > arcs_m + 4 * spreads_m] = 0
+        arcs_m += weight * (paced_m - arcs_m)
+        driven_m = np.sqrt(np.maximum(arcs_m**2 - (ARC_M_PER_RAD * _smoothed(turns_rad)) ** 2, 0))
+        return np.minimum(driven_m, STEP_LIMITS_M[1]), turns_rad
 
-        steps[:, 0] += 0.01
+    def _lay_out(self, driven_m: Array, turns_rad: Array) -> None:
+        """Chain the steps into poses, arcs and unit tangents in (x, y, scaled yaw)."""
+        yaws = np.concatenate([[0], turns_rad.cumsum()])
+        headings = _smoothed(yaws)  # A hand sways about the way that its owner walks.
+        between = (headings[:-1] + headings[1:]) / 2
+        moves_m = driven_m[:, None] * np.column_stack([np.cos(between), np.sin(between)])
+        places_m = np.pad(moves_m.cumsum(0), ((1, 0), (0, 0)))
+        self.poses, self._line = (np.column_stack([places_m, a]) for a in (yaws, headings))
+        steps = np.column_stack([driven_m, 0 * driven_m, ARC_M_PER_RAD * np.diff(headings)])
+        lengths_m = np.maximum(np.linalg.norm(steps, axis=1), STEP_LIMITS_M[0])
+        self.arcs_m = np.concatenate([[0], lengths_m.cumsum()])
         tangents = np.pad(steps, ((1, 0), (0, 0))) + np.pad(steps, ((0, 1), (0, 0)))
-        tangents /= np.linalg.norm(tangents, axis=1, keepdims=True)
-        return np.concatenate([[0], lengths_m.cumsum()]), tangents
+        tangents[:, 0] += 0.02
+        self._tangents = tangents / np.linalg.norm(tangents, axis=1, keepdims=True)
 
 
-def blank_level(rgb: Array) -> float:
-    """The brightness of a picture that shows nothing, or NaN if it shows something."""
-    grey = thumbnail(rgb)
-    level = float(grey.mean())
-    return level if grey.std() < min(BLANK_LEVELS, 0.5 + 0.03 * level) else math.nan
+def _agreed(steps: Array, hops: Array, usable: Array) -> Array:
+    """Steps, changed so that they add up to the hops over them. Rows start (value, spread).
+
+    A short step is hardly longer than its error, and a sum of them drifts.
+    """
+    values, variances, ones = steps[:, 0].copy(), steps[:, 1] ** 2, np.ones(HOP)
+    if not len(hops):
+        return values
+    weights = usable / hops[:, 1] ** 2
+    stiffness = 1 / variances + HOP * np.convolve(weights, ones)
+    for _ in range(20):
+        pull = np.convolve(weights * (hops[:, 0] - np.convolve(values, ones, "valid")), ones)
+        values += (pull + (steps[:, 0] - values) / variances) / stiffness
+    return values
+
+
+def _smoothed(values: Array) -> Array:
+    return np.convolve(np.pad(values, 1, "edge"), (0.25, 0.5, 0.25), "valid")

@@ -39,6 +39,9 @@ class Trust:
     def plausible(self) -> bool:
         return self.held or self._recent_evidence > PLAUSIBLE_FROM
 
+    def drop(self) -> None:
+        self._sum, self.held, self.may_drive = 0.0, False, False
+
     def add(self, evidence: float, advance_m: float, dt_s: float, *, hinted: bool) -> None:
         """`advance_m` is how far the estimate moved with this frame."""
         self._recent_strides += 0.25 * ((STRIDE_M < advance_m < JUMP_M) - self._recent_strides)

@@ -1,5 +1,6 @@
 """Pictures in memory (RGB, uint8, height x width x 3), and as files."""
 
+import base64
 import io
 from pathlib import Path
 from typing import Annotated
@@ -71,6 +72,11 @@ def to_jpeg(rgb: Array, quality: int = 88) -> bytes:
     stream = io.BytesIO()
     Image.fromarray(rgb).save(stream, "JPEG", quality=quality)
     return stream.getvalue()
+
+
+def data_url(rgb: Array, width: int) -> str:
+    """A small copy, to put in a page."""
+    return f"data:image/jpeg;base64,{base64.b64encode(to_jpeg(at_most(rgb, width), 65)).decode()}"
 
 
 def decode(source: bytes | Path, name: str = "a stored picture") -> Array:

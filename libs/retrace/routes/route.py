@@ -1,6 +1,8 @@
 """A taught route, and its file: a zip of `route.json` and one JPEG per keyframe."""
 
+import bisect
 import functools
+import hashlib
 import io
 import itertools
 import os
@@ -59,6 +61,17 @@ class Route:
 
     def __len__(self) -> int:
         return len(self.jpegs)
+
+    @property
+    def id(self) -> str:
+        """Enough to tell two routes apart, at the same cost for any length."""
+        ends = self.jpegs[0] + self.jpegs[-1] + repr((self.frames, len(self))).encode()
+        return hashlib.sha256(ends).hexdigest()[:16]
+
+    def keyframe_at(self, frame: int) -> int:
+        """The keyframe nearest to a frame of the taught recording."""
+        after = min(bisect.bisect_left(self.source_indices, frame), len(self) - 1)
+        return min(max(after - 1, 0), after, key=lambda k: abs(self.source_indices[k] - frame))
 
     def picture(self, keyframe: int) -> Array:
         return pictures.decode(self.jpegs[keyframe], f"keyframe {keyframe} of the route")

@@ -9,13 +9,17 @@ from retrace.sim.worlds.building import generate_world, kind_of
 SceneId = int | Path
 
 
-def open_scene(scene_id: SceneId) -> Scene:
+def open_scene(scene_id: SceneId, kind: str | None = None) -> Scene:
+    """`kind` is that of a generated world. A user's scene can only be made "bare"."""
     if isinstance(scene_id, int):
-        return MeshScene(*generate_world(scene_id), closed=True)
+        return MeshScene(*generate_world(scene_id, kind), closed=True)
     from retrace.sim.gltf import load_gltf  # trimesh is slow to import, and most workers need none.
 
-    return MeshScene(*load_gltf(scene_id))
+    mesh, textures = load_gltf(scene_id)
+    if kind == "bare":
+        textures = textures.mean((1, 2), keepdims=True).astype(textures.dtype)
+    return MeshScene(mesh, textures)
 
 
-def scene_name(scene_id: SceneId) -> str:
-    return f"{kind_of(scene_id)} {scene_id}" if isinstance(scene_id, int) else scene_id.name
+def scene_name(scene_id: SceneId, kind: str | None = None) -> str:
+    return f"{kind or kind_of(scene_id)} {scene_id}" if isinstance(scene_id, int) else scene_id.name

@@ -1,12 +1,14 @@
 """The floor map: how far each spot is from the nearest obstacle or edge."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 
 from retrace.errors import RetraceError
 from retrace.geometry import Array
+from retrace.sim.things import Thing
 
 CELL_M = 0.025
 MAX_CELLS_A_SIDE = 4000  # Past 100 m, cells grow instead.
@@ -21,12 +23,26 @@ class FloorMap:
     clearance_m: Array  # Indexed [y, x]; 0 in obstacles and off the floor.
     origin_m: Array  # The centre of cell [0, 0].
     cell_m: float
+    things: tuple[Thing, ...] = ()  # Not drawn in `clearance_m`.
+
+    def among(self, things: Iterable[Thing]) -> "FloorMap":
+        return replace(self, things=tuple(things))
 
     def clearance_at(self, points_m: Array) -> Array:
         """Takes points or poses. The map's rim is never free, so all beyond it reads 0."""
         cells = np.rint((points_m[..., :2] - self.origin_m) / self.cell_m).astype(np.intp)
         cells = np.minimum(np.maximum(cells, 0), np.array(self.clearance_m.shape[::-1]) - 1)
-        return np.asarray(self.clearance_m[cells[..., 1], cells[..., 0]])
+        clearance_m = np.asarray(self.clearance_m[cells[..., 1], cells[..., 0]])
+        for thing in self.things:
+            clearance_m = np.minimum(clearance_m, thing.clearance_at(points_m))
+        return clearance_m
+
+    def ranges_m(self, pose: Array, bearings_rad: Array, reach_m: float) -> Array:
+        """How far along each bearing the first obstacle is, or infinity."""
+        steps_m, headings = np.arange(0.12, reach_m, 0.04), pose[2] + bearings_rad
+        rays = np.stack([np.cos(headings), np.sin(headings)], axis=-1)
+        hits = self.clearance_at(pose[:2] + steps_m[:, None, None] * rays) < 1.1 * self.cell_m
+        return np.where(hits.any(0), steps_m[hits.argmax(0)], np.inf)
 
 
 def floor_height_m(corners: Array) -> float:

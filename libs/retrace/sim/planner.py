@@ -37,28 +37,31 @@ class Planner:
         starts = np.concatenate([[0], linked.sum(1).cumsum()]).astype(np.int32)
         self._graph = csr_array((costs_m, neighbours[linked], starts), shape=(len(rows),) * 2)
 
-    def random_path(
-        self, rng: np.random.Generator, length_m: tuple[float, float], legs: int = 1
-    ) -> Array | None:
-        """Corners (N, 2) of the shortest path between two random places, if one is that long.
+    def random_place(self, rng: np.random.Generator) -> int:
+        return int(rng.integers(len(self._points_m)))
 
-        With more legs it goes by way of other random places, as people do.
-        """
-        start = int(rng.integers(len(self._points_m)))
-        corners_m: list[Array] = []
-        for _ in range(legs):
-            distances_m, before = dijkstra(
-                self._graph, indices=start, limit=length_m[1] / legs, return_predecessors=True
-            )
-            reached = np.flatnonzero(np.isfinite(distances_m) & (distances_m >= length_m[0] / legs))
-            if not len(reached):
-                return None
-            nodes = [rng.choice(reached)]
-            while nodes[-1] != start:
-                nodes.append(before[nodes[-1]])
-            corners_m.append(self._straighten(self._points_m[nodes[::-1]])[bool(corners_m) :])
-            start = nodes[0]
-        return np.concatenate(corners_m)
+    def random_leg(
+        self, rng: np.random.Generator, start: int, length_m: tuple[float, float]
+    ) -> tuple[Array, int] | None:
+        """Corners (N, 2) of the shortest path to a random place that far off, and the place."""
+        distances_m, before = dijkstra(
+            self._graph, indices=start, limit=length_m[1], return_predecessors=True
+        )
+        reached = np.flatnonzero(np.isfinite(distances_m) & (distances_m >= length_m[0]))
+        if not len(reached):
+            return None
+        end = int(rng.choice(reached))
+        return self._corners_m(before, start, end), end
+
+    def leg(self, start: int, end: int) -> Array:
+        before = dijkstra(self._graph, indices=start, return_predecessors=True)[1]
+        return self._corners_m(before, start, end)
+
+    def _corners_m(self, before: Array, start: int, end: int) -> Array:
+        nodes = [end]
+        while nodes[-1] != start:
+            nodes.append(before[nodes[-1]])
+        return self._straighten(self._points_m[nodes[::-1]])
 
     def _straighten(self, points_m: Array) -> Array:
         corners = [0]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 
 import cv2
 import moderngl
@@ -12,17 +13,21 @@ from retrace.geometry import Array
 from retrace.sim.floor import FloorMap, map_floor
 from retrace.sim.mesh import Mesh
 from retrace.sim.scene import Camera, Lighting
+from retrace.sim.things import Shape, Thing
 
 NEAR_M, FAR_M = 0.05, 200.0
 TILE_M = 2.5  # Triangles are grouped in tiles, which are culled and drawn nearest first.
 
 VERTEX_SHADER = """#version 330
 uniform mat4 clip_from_world;
+uniform vec3 pose;
 in vec3 position; in vec2 uv; in vec3 colour; in float layer;
 out vec3 point; out vec2 texel; out vec3 tint; flat out float page;
 void main() {
-    gl_Position = clip_from_world * vec4(position, 1);
-    point = position; texel = uv; tint = colour; page = layer;
+    mat2 turn = mat2(cos(pose.z), sin(pose.z), -sin(pose.z), cos(pose.z));
+    point = vec3(turn * position.xy + pose.xy, position.z);
+    gl_Position = clip_from_world * vec4(point, 1);
+    texel = uv; tint = colour; page = layer;
 }"""
 FRAGMENT_SHADER = """#version 330
 uniform sampler2DArray textures;
@@ -65,6 +70,38 @@ def _target(width_px: int, height_px: int) -> moderngl.Framebuffer:
     return context.framebuffer(context.renderbuffer(size), context.depth_renderbuffer(size))
 
 
+class _Upload:
+    """A mesh and its textures, on the GPU."""
+
+    def __init__(self, mesh: Mesh, textures: Array) -> None:
+        context = _program().ctx
+        vertices = context.buffer(mesh.vertices.tobytes())
+        indices = context.buffer(mesh.triangles.astype(np.uint32).tobytes())
+        layout = (vertices, "3f 2f 3f 1f", "position", "uv", "colour", "layer")
+        self._vertex_array = context.vertex_array(_program(), [layout], indices)
+        self._buffers = vertices, indices
+        layers, side = textures.shape[:2]
+        self._textures = context.texture_array((side, side, layers), 3, textures.tobytes())
+        self._textures.build_mipmaps()
+        self._textures.filter = (moderngl.LINEAR_MIPMAP_NEAREST, moderngl.LINEAR)
+
+    def draw(self, pose: Array, spans: Sequence[Sequence[int]]) -> None:
+        """Each span is a first triangle and an end."""
+        _set_uniforms(pose=pose)
+        self._textures.use()
+        for first, end in spans:
+            self._vertex_array.render(vertices=3 * (end - first), first=3 * first)
+
+    def release(self) -> None:
+        for part in (self._vertex_array, self._textures, *self._buffers):
+            part.release()
+
+
+def _set_uniforms(**values: object) -> None:
+    for name, value in values.items():
+        _program()[name].write(np.asarray(value, np.float32).tobytes())  # type: ignore[union-attr]
+
+
 class MeshScene:
     """A `Scene` of one mesh with its floor at z = 0. Textures are (layers, side, side, 3)."""
 
@@ -81,17 +118,8 @@ class MeshScene:
         high = np.maximum.reduceat(self._corners[order].max(1), self._tile_starts[:-1])
         self._tile_centres, self._tile_reach = (low + high) / 2, (high - low) / 2
 
-        context = _program().ctx
-        self._buffers = [
-            context.buffer(mesh.vertices.tobytes()),
-            context.buffer(mesh.triangles[order].astype(np.uint32).tobytes()),
-        ]
-        layout = (self._buffers[0], "3f 2f 3f 1f", "position", "uv", "colour", "layer")
-        self._vertex_array = context.vertex_array(_program(), [layout], self._buffers[1])
-        layers, side = textures.shape[:2]
-        self._textures = context.texture_array((side, side, layers), 3, textures.tobytes())
-        self._textures.build_mipmaps()
-        self._textures.filter = (moderngl.LINEAR_MIPMAP_NEAREST, moderngl.LINEAR)
+        self._upload = _Upload(Mesh(mesh.vertices, mesh.triangles[order]), textures)
+        self._shapes: dict[Shape, _Upload] = {}
         self._floor_maps: dict[float, FloorMap] = {}
 
     def floor_map(self, robot_height_m: float) -> FloorMap:
@@ -99,34 +127,46 @@ class MeshScene:
             self._floor_maps[robot_height_m] = map_floor(self._corners, robot_height_m)
         return self._floor_maps[robot_height_m]
 
-    def render(self, world_from_base: Array, camera: Camera, lighting: Lighting) -> Array:
+    def render(
+        self,
+        world_from_base: Array,
+        camera: Camera,
+        lighting: Lighting,
+        things: Sequence[Thing] = (),
+    ) -> Array:
         clip_from_world = _clip_from_world(world_from_base, camera)
-        uniforms = {
-            "clip_from_world": clip_from_world.T,
-            "gain": lighting.gain_rgb,
-            "toward_sun": lighting.toward_sun,
-            "waves": lighting.pool_waves,
-            "ambient": lighting.ambient,
-            "pool_depth": lighting.pool_depth,
-            "pool_sharpness": lighting.pool_sharpness,
-        }
-        for name, value in uniforms.items():
-            _program()[name].write(np.asarray(value, np.float32).tobytes())  # type: ignore[union-attr]
+        _set_uniforms(
+            clip_from_world=clip_from_world.T,
+            gain=lighting.gain_rgb,
+            toward_sun=lighting.toward_sun,
+            waves=lighting.pool_waves,
+            ambient=lighting.ambient,
+            pool_depth=lighting.pool_depth,
+            pool_sharpness=lighting.pool_sharpness,
+        )
         target = _target(camera.width_px, camera.height_px)
         target.use()
         target.clear(*np.multiply(lighting.sky_rgb, lighting.gain_rgb))
-        self._textures.use()
         target.ctx.enable_only(moderngl.DEPTH_TEST | (moderngl.CULL_FACE if self._closed else 0))
-        for tile in self._visible_tiles(clip_from_world, world_from_base):
-            first, end = self._tile_starts[tile : tile + 2].tolist()
-            self._vertex_array.render(vertices=3 * (end - first), first=3 * first)
+        for thing in things:
+            if (shape := thing.shape) not in self._shapes:
+                self._shapes[shape] = _Upload(shape.mesh, shape.textures)
+            self._shapes[shape].draw(thing.pose, [(0, len(shape.mesh.triangles))])
+        tiles = self._visible_tiles(clip_from_world, world_from_base)
+        self._upload.draw(
+            np.zeros(3), self._tile_starts[np.column_stack([tiles, tiles + 1])].tolist()
+        )
         rgba = np.frombuffer(target.read(components=4), np.uint8)
         return cv2.cvtColor(rgba.reshape(camera.height_px, -1, 4), cv2.COLOR_RGBA2RGB)
 
     def render_with_depth(
-        self, world_from_base: Array, camera: Camera, lighting: Lighting
+        self,
+        world_from_base: Array,
+        camera: Camera,
+        lighting: Lighting,
+        things: Sequence[Thing] = (),
     ) -> tuple[Array, Array]:
-        rgb = self.render(world_from_base, camera, lighting)
+        rgb = self.render(world_from_base, camera, lighting, things)
         raw = _target(camera.width_px, camera.height_px).read(
             components=1, attachment=-1, dtype="f4"
         )
@@ -134,10 +174,8 @@ class MeshScene:
         return rgb, (z < 1) * (NEAR_M * FAR_M / (FAR_M - z * (FAR_M - NEAR_M)))
 
     def close(self) -> None:
-        self._vertex_array.release()
-        self._textures.release()
-        for buffer in self._buffers:
-            buffer.release()
+        for upload in (self._upload, *self._shapes.values()):
+            upload.release()
 
     def _visible_tiles(self, clip_from_world: Array, world_from_base: Array) -> Array:
         sides = clip_from_world[3] + np.array([[1], [-1]]) * clip_from_world[0]
@@ -152,11 +190,15 @@ class MeshScene:
 def _clip_from_world(world_from_base: Array, camera: Camera) -> Array:
     """Clip y points down, so that OpenGL's bottom-up rows come out top-down."""
     x_m, y_m, yaw = world_from_base
-    pitch = np.radians(camera.pitch_deg)
+    pitch, roll = np.radians((camera.pitch_deg, camera.roll_deg))
     level = np.array([np.cos(yaw), np.sin(yaw), 0])
     forward = np.cos(pitch) * level + (0, 0, np.sin(pitch))
     down = np.sin(pitch) * level - (0, 0, np.cos(pitch))
     right = np.array([level[1], -level[0], 0])
+    right, down = np.array([[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]]) @ (
+        right,
+        down,
+    )
     focal = 1 / np.tan(np.radians(camera.hfov_deg) / 2)
     rows = np.array(
         [

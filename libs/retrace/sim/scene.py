@@ -1,12 +1,14 @@
 """The seam between a simulator and the rest: a scene gives a floor map and pictures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
-from retrace.geometry import Array
+from retrace.geometry import Array, compose
 from retrace.sim.floor import FloorMap
+from retrace.sim.things import Thing
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,17 @@ class Camera:
     pitch_deg: float = 0.0  # Positive looks up.
     width_px: int = 320
     height_px: int = 180
+    roll_deg: float = 0.0  # Positive lowers its right side.
+
+    def swayed(self, pose: Array, rng: np.random.Generator) -> tuple[Array, "Camera"]:
+        """Where a walker's hand has it at one moment. At 4 Hz, moments are all but independent."""
+        left_m, up_m, yaw_deg, pitch_deg, roll_deg = rng.normal(0, (0.025, 0.02, 2.5, 2, 2))
+        return compose(pose, np.array([0, left_m, np.radians(yaw_deg)])), replace(
+            self,
+            height_m=self.height_m + up_m,
+            pitch_deg=self.pitch_deg + pitch_deg,
+            roll_deg=self.roll_deg + roll_deg,
+        )
 
 
 @dataclass(frozen=True)
@@ -62,11 +75,21 @@ class Scene(Protocol):
     def floor_map(self, robot_height_m: float) -> FloorMap:
         """Where a robot of this height can stand."""
 
-    def render(self, world_from_base: Array, camera: Camera, lighting: Lighting) -> Array:
+    def render(
+        self,
+        world_from_base: Array,
+        camera: Camera,
+        lighting: Lighting,
+        things: Sequence[Thing] = (),
+    ) -> Array:
         """RGB uint8, (height, width, 3). A back end with baked light may ignore `lighting`."""
 
     def render_with_depth(
-        self, world_from_base: Array, camera: Camera, lighting: Lighting
+        self,
+        world_from_base: Array,
+        camera: Camera,
+        lighting: Lighting,
+        things: Sequence[Thing] = (),
     ) -> tuple[Array, Array]:
         """The picture, and metres along the optical axis (float32; 0 where nothing is hit)."""
 

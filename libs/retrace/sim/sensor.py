@@ -14,6 +14,7 @@ class Sensor:
     noise_levels: float = 2.0  # Standard deviation, of 255.
     gamma: float = 1.0
     blur_px: float = 0.0
+    streak_px: int = 0  # Blur across the picture, as a turn gives.
     grey: bool = False
     equalise: bool = False  # Local contrast, as night modes stretch it. Only with `grey`.
 
@@ -23,13 +24,16 @@ class Sensor:
             noise_levels=rng.exponential(2.5),
             gamma=float(np.exp(rng.normal(0, 0.2))),
             blur_px=rng.uniform(0.5, 1.5) * (rng.random() < 0.35),
-            grey=rng.random() < 0.1,
+            streak_px=int(rng.choice([0, 3, 5, 7], p=[0.85, 0.06, 0.06, 0.03])),
+            grey=rng.random() < 0.12,
             equalise=rng.random() < 0.5,
         )
 
     def capture(self, rgb: Array, rng: np.random.Generator) -> Array:
         if self.blur_px:
             rgb = cv2.GaussianBlur(rgb, (0, 0), self.blur_px)
+        if self.streak_px:
+            rgb = cv2.blur(rgb, (self.streak_px, 1))
         if self.gamma != 1:
             rgb = cv2.LUT(rgb, (255 * np.linspace(0, 1, 256) ** self.gamma).astype(np.uint8))
         bank = _noise_bank(rgb.size)

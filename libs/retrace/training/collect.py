@@ -6,7 +6,7 @@ It needs no torch. The student is a bundle, run just as a robot would run it.
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,18 @@ import numpy as np
 
 from retrace.geometry import Array
 from retrace.navigation.control import WAYPOINT_PERIOD_S, RobotProfile, follow
-from retrace.navigation.model import Model, window
+from retrace.navigation.model import RANGES_M, SECTORS, Model, sector_edges_rad, window
+from retrace.navigation.pursuit import SAMPLE_M, Track
 from retrace.routes import pictures
 from retrace.sim.body import Body
 from retrace.sim.catalogue import open_scene
-from retrace.sim.oracle import SAMPLE_M, Oracle, Track
+from retrace.sim.floor import FloorMap
+from retrace.sim.oracle import Oracle, widened
 from retrace.sim.planner import Planner
+from retrace.sim.props import Props
 from retrace.sim.scene import Scene
 from retrace.training import variety
-from retrace.training.shards import Episode, Footage, TokenCache, encode_jpegs, write_shard
+from retrace.training.shards import Episode, Footage, TokenCache, encode_jpegs, mount, write_shard
 
 DEPTH_GRID = (30, 18)
 ROBOT = RobotProfile()
@@ -47,13 +50,14 @@ class Task:
 def collect(task: Task) -> Path:
     rng = np.random.default_rng([task.world, 1])
     model = Model.shared(task.student)
-    with closing(open_scene(task.world)) as scene:
+    with closing(open_scene(task.world, variety.KINDS[task.world % len(variety.KINDS)])) as scene:
         height_m = variety.camera_height_m(rng)
         body = Body(scene.floor_map(max(0.6, height_m + 0.1)), ROBOT.radius_m, 0.1, 0.05)
         planner = Planner(body.floor, ROBOT.radius_m + rng.uniform(0.1, 0.22))
+        props = Props(rng, body.floor)
         routes = [variety.teacher(rng).drive(planner, body, rng) for _ in range(task.episodes)]
         rollouts = [
-            _Rollout(scene, body, Track(poses), height_m, task.shove, rng)
+            _Rollout(scene, body, Track(poses), props, height_m, task.shove, rng)
             for poses in routes
             if poses is not None
         ]
@@ -100,19 +104,21 @@ class _Rollout:
         scene: Scene,
         body: Body,
         track: Track,
+        props: Props,
         height_m: float,
         shove: float,
         rng: np.random.Generator,
     ) -> None:
-        self._scene, self._body, self._rng = scene, body, rng
-        self._track = track.widened(body.floor)
-        teaching, self._conditions = variety.teach_and_repeat_conditions(rng, height_m)
-        samples = variety.keyframe_samples(rng, track)
-        jpegs, depths_m = zip(
-            *(self._shoot(p, teaching) for p in track.poses[samples]), strict=True
-        )
-        self.taught = Footage(
-            teaching.camera, jpegs, track.poses[samples], samples * SAMPLE_M, np.stack(depths_m)
+        self._rng, self._floor = rng, body.floor
+        teaching, repeating = variety.teach_and_repeat_conditions(rng, height_m)
+        before, after = (body.floor.among(t) for t in variety.things(rng, props, track))
+        self._body, self._track = replace(body, floor=after), widened(track, before)
+        teacher = _Recorder(scene, teaching, before, before, rng)
+        for sample in variety.keyframe_samples(rng, track):
+            teacher.shoot(track.poses[sample], sample)
+        self.taught, self._recorder = (
+            teacher.footage(),
+            _Recorder(scene, repeating, after, before, rng),
         )
         # Pushes spread the data. A quarter of episodes have few, so the student's own drift shows.
         self._shove = shove * (0.1 if rng.random() < 0.25 else 1)
@@ -126,9 +132,7 @@ class _Rollout:
         return self._steps_left <= 0
 
     def look(self) -> bytes:
-        jpeg, depths_m = self._shoot(self._pose, self._conditions)
-        self._note(jpegs=jpeg, depths_m=depths_m, poses=self._pose, progress=self._progress[0])
-        return jpeg
+        return self._recorder.shoot(self._pose, self._progress[0])
 
     def subgoal_tokens(self, window_m: Sequence[float]) -> Array:
         return np.asarray(
@@ -145,43 +149,95 @@ class _Rollout:
         if not by_student:
             twist = ORACLE.twists(self._track, self._pose[None], self._progress)[0]
             pose, hit = self._body.move(self._pose, twist, WAYPOINT_PERIOD_S, self._rng)
-        self._note(commands=twist, by_student=by_student, shoved=self._shoved)
+        _note(self.log, commands=twist, by_student=by_student, shoved=self._shoved)
         self._pose, self._progress = pose, self._track.progress(pose[None], self._progress)
         self._steps_left -= 1
         at_end = self._progress[0] >= self._track.end - 4
         if at_end:
             self._steps_left = min(self._steps_left, LINGER_STEPS)
         self._shoved = False
-        if hit or self._rng.random() < self._shove or (at_end and self._shove):
+        if hit:  # Something new stands on the route, so go on from beside it or past it.
+            self._shoved = any(self._push(self._progress[0] + past) for past in range(25, 200, 25))
+        elif self._rng.random() < self._shove or (at_end and self._shove):
             self._shoved = self._push(self._progress[0] + self._rng.integers(16))
 
     def episode(self) -> Episode:
-        poses, progress = np.stack(self.log["poses"]), np.array(self.log["progress"])
-        depths_m = np.stack(self.log["depths_m"])
-        repeat = Footage(
-            self._conditions.camera, self.log["jpegs"], poses, progress * SAMPLE_M, depths_m
-        )
-        labels = ORACLE.waypoints(self._track, poses, progress).astype(np.float32)
+        repeat = self._recorder.footage()
+        progress = np.rint(repeat.arcs_m / SAMPLE_M).astype(int)
+        # The policy follows the route whatever stands on it. Obstacles are the lookout's job.
+        labels = ORACLE.waypoints(self._track, repeat.poses, progress).astype(np.float32)
         steps = (np.array(self.log[name]) for name in ("commands", "by_student", "shoved"))
         return Episode(self.taught, repeat, labels, *steps)
 
     def _push(self, sample: int) -> bool:
         sample = min(sample, self._track.end)
-        for _ in range(4):
-            pose = self._track.poses[sample] + variety.push(self._rng)
-            if not self._body.touches(np.linspace(self._track.poses[sample], pose, 8)):
+        on_route = self._track.poses[sample]
+        crowded = self._body.floor.clearance_at(on_route) < min(
+            0.6, self._floor.clearance_at(on_route)
+        )
+        for attempt in range(8):
+            pose = on_route + variety.push(
+                self._rng, wide=bool(crowded and attempt + self._rng.random() > 0.5)
+            )
+            way = self._floor.clearance_at(np.linspace(on_route, pose, 8))
+            if way.min() >= ROBOT.radius_m and not self._body.touches(pose):
                 self._pose = pose
                 self._progress = self._track.progress(pose[None], np.array([sample]))
                 return True
         return False
 
-    def _shoot(self, pose: Array, conditions: variety.Conditions) -> tuple[bytes, Array]:
-        rgb, depth_m = self._scene.render_with_depth(pose, conditions.camera, conditions.lighting)
-        samples_m = cv2.resize(depth_m, DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT)
-        return pictures.to_jpeg(conditions.sensor.capture(rgb, self._rng)), samples_m.astype(
-            np.float16
-        )
 
-    def _note(self, **values: Any) -> None:
-        for name, value in values.items():
-            self.log[name].append(value)
+class _Recorder:
+    """One camera on one drive, with the truth about each of its pictures."""
+
+    def __init__(
+        self,
+        scene: Scene,
+        conditions: variety.Conditions,
+        floor: FloorMap,
+        taught_floor: FloorMap,
+        rng: np.random.Generator,
+    ) -> None:
+        self._scene, self._conditions, self._rng, self._floor = scene, conditions, rng, floor
+        known = [t for t in floor.things if any(t is old for old in taught_floor.things)]
+        self._known_floor = floor.among(known)
+        self._bearings_rad = sector_edges_rad(np.radians(conditions.camera.hfov_deg), 2 * SECTORS)
+        self._log: defaultdict[str, list[Any]] = defaultdict(list)
+
+    def shoot(self, pose: Array, sample: int) -> bytes:
+        conditions, camera = self._conditions, self._conditions.camera
+        if conditions.sways:
+            pose, camera = camera.swayed(pose, self._rng)
+        things = self._floor.things
+        rgb, depth_m = self._scene.render_with_depth(pose, camera, conditions.lighting, things)
+        jpeg = pictures.to_jpeg(conditions.sensor.capture(rgb, self._rng))
+        samples_m = cv2.resize(depth_m, DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT)
+        ranges_m = known_m = self._ranges_m(self._floor, pose)
+        if len(self._known_floor.things) < len(things):
+            known_m = self._ranges_m(self._known_floor, pose)
+        _note(
+            self._log,
+            jpegs=jpeg,
+            poses=pose,
+            arcs_m=sample * SAMPLE_M,
+            depths_m=samples_m.astype(np.float16),
+            mounts=mount(camera),
+            ranges_m=ranges_m.astype(np.float16),
+            is_new=ranges_m < known_m,
+        )
+        return jpeg
+
+    def footage(self) -> Footage:
+        arrays = {name: np.array(rows) for name, rows in self._log.items() if name != "jpegs"}
+        return Footage(self._conditions.camera, self._log["jpegs"], **arrays)
+
+    def _ranges_m(self, floor: FloorMap, pose: Array) -> Array:
+        """The least of three rays in each sector: its edges and its middle."""
+        near = floor.among(t for t in floor.things if t.clearance_at(pose) < RANGES_M[-1])
+        rays_m = near.ranges_m(pose, self._bearings_rad, RANGES_M[-1])
+        return np.minimum.reduce([rays_m[:-1:2], rays_m[1::2], rays_m[2::2]])
+
+
+def _note(log: defaultdict[str, list[Any]], **values: Any) -> None:
+    for name, value in values.items():
+        log[name].append(value)

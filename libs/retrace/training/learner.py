@@ -13,7 +13,7 @@ from retrace.training.muon import Muon
 from retrace.training.pool import Batch
 
 WEIGHT_DECAY = 0.1
-NOT_MATRICES = ("readout", "position_bias", "looks")
+NOT_MATRICES = ("readout", "position_bias", "from_rays", "from_likeness")
 
 
 class _Objective(nn.Module):

@@ -10,9 +10,11 @@ from retrace.errors import RetraceError
 from retrace.geometry import Array, relative
 from retrace.models.encoder import COLUMNS, ROWS, WIDTH
 from retrace.models.matcher import TOKENS, WINDOW_M
+from retrace.navigation.control import WAYPOINTS
 from retrace.navigation.model import Model, window
 from retrace.training.shards import Footage, TokenCache, read_shard
 
+TAUGHT_SHARE = 0.15  # Of live pictures: surveying a route matches keyframes to each other.
 EPISODE_GAP_M = 1000.0  # All routes lie on one line of arc, too far apart for a window to cross.
 
 
@@ -23,10 +25,14 @@ class Batch(NamedTuple):
     keyframe_tokens: Array
     keyframe_poses: Array  # In the robot's frame.
     same_world: Array
-    cameras: Array  # (hfov_rad, height_m, pitch_rad).
+    cameras: Array  # (hfov_rad, height_m, pitch_rad, roll_rad).
     keyframe_cameras: Array
     depths_m: Array  # At the middle of each live token.
+    ranges_m: Array
+    is_new: Array
+    comparable: Array  # Whether the lookout may see how well the picture matches its window.
     waypoints: Array
+    labelled: Array  # A keyframe, which stands in for the live picture in a survey, has no label.
 
 
 class Pool:
@@ -49,7 +55,8 @@ class Pool:
             self._tokens[size : size + len(tokens)] = tokens
             size += len(tokens)
             for episode in episodes:
-                columns.setdefault("waypoints", []).append(episode.waypoints)
+                unlabelled = np.zeros((len(episode.taught.poses), WAYPOINTS, 3), np.float32)
+                columns.setdefault("waypoints", []).extend([unlabelled, episode.waypoints])
                 for is_live, footage in enumerate((episode.taught, episode.repeat)):
                     rows = _rows(footage, bool(is_live), world, routes * EPISODE_GAP_M)
                     for name, value in rows.items():
@@ -64,8 +71,8 @@ class Pool:
 
     def draw(self, rng: np.random.Generator, size: int) -> Batch:
         frames = self._frames
-        picks = rng.integers(len(self._live), size=size)
-        live = self._live[picks]
+        labelled = rng.random(size) >= TAUGHT_SHARE
+        live = np.where(labelled, rng.choice(self._live, size), rng.choice(self._taught, size))
         # The localiser is never exact, and it misjudges how far apart keyframes are.
         error_m = rng.normal(0, rng.choice([0.08, 0.25], (size, 1), p=[0.75, 0.25]))
         window_m = error_m + np.exp(rng.normal(0, 0.2, (size, 1))) * WINDOW_M
@@ -78,7 +85,7 @@ class Pool:
         keyframes[:, -1] = (keyframes[:, -1] + rng.integers(-reach, reach + 1)) % len(self._taught)
         taught = self._taught[keyframes]
         tokens = self._tokens[live]
-        _occlude(tokens, rng)
+        occluded = _occlude(tokens, rng)
         return Batch(
             tokens=tokens,
             keyframe_tokens=self._tokens[taught],
@@ -89,28 +96,37 @@ class Pool:
             cameras=frames["cameras"][live],
             keyframe_cameras=frames["cameras"][taught],
             depths_m=frames["depths_m"][live].reshape(size, TOKENS).astype(np.float32),
-            waypoints=frames["waypoints"][picks],
+            ranges_m=np.where(occluded[:, None], np.nan, frames["ranges_m"][live]).astype(
+                np.float32
+            ),
+            is_new=frames["is_new"][live],
+            comparable=rng.random(size) < 0.9,
+            waypoints=frames["waypoints"][live],
+            labelled=labelled,
         )
 
 
 def _rows(footage: Footage, is_live: bool, world: int, first_arc_m: float) -> dict[str, Array]:
-    camera, count = footage.camera, len(footage.poses)
-    view = np.radians(camera.hfov_deg), camera.height_m, np.radians(camera.pitch_deg)
+    count, hfov_rad = len(footage.poses), np.radians(footage.camera.hfov_deg)
     down, across = footage.depths_m.shape[1] // ROWS, footage.depths_m.shape[2] // COLUMNS
     return {
         "is_live": np.full(count, is_live),
         "worlds": np.full(count, world),
         "poses": footage.poses,
         "arcs_m": footage.arcs_m + first_arc_m,
-        "cameras": np.tile(np.array(view, np.float32), (count, 1)),
+        "cameras": np.insert(footage.mounts, 0, hfov_rad, axis=1),
+        "ranges_m": footage.ranges_m,
+        "is_new": footage.is_new,
         "depths_m": footage.depths_m[:, down // 2 :: down, across // 2 :: across].copy(),
     }
 
 
-def _occlude(tokens: Array, rng: np.random.Generator) -> None:
-    """Paste part of another picture over some: a passer-by, or furniture that has moved."""
+def _occlude(tokens: Array, rng: np.random.Generator) -> Array:
+    """Paste part of another picture over some, as glare or dirt would spoil it. Say which."""
+    chosen = rng.random(len(tokens)) < 0.08
     grids = tokens.reshape(-1, ROWS, COLUMNS, WIDTH)
-    for index in np.flatnonzero(rng.random(len(grids)) < 0.15):
+    for index in np.flatnonzero(chosen):
         top, left, height, width = rng.integers((0, 0, 2, 1), (ROWS - 1, COLUMNS, ROWS, 5))
         patch = np.s_[top : top + height, left : left + width]
         grids[index][patch] = grids[index - 1][patch]
+    return chosen

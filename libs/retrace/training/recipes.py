@@ -1,21 +1,13 @@
 """Training settings, and the named recipes."""
 
-import sys
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
 
-from retrace.errors import RetraceError, describe
-from retrace.files import Record, Share
+from retrace.errors import RetraceError
+from retrace.files import Record, Share, read_toml
 from retrace.sim.seeds import MAX_SEED
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-MAX_CONFIG_BYTES = 2**16
 
 
 class Recipe(Record):
@@ -24,13 +16,13 @@ class Recipe(Record):
     seed: int = Field(default=0, ge=0, le=MAX_SEED, description="of worlds, weights and batches")
     rounds: int = Field(default=4, ge=1, le=100, description="of collecting, then training")
     beta: Share = Field(default=0.8, description="the student acts with chance 1 - beta^round")
-    worlds: int = Field(default=120, ge=1, le=50_000, description="new worlds in each round")
+    worlds: int = Field(default=140, ge=1, le=50_000, description="new worlds in each round")
     episodes: int = Field(
         default=8, ge=1, le=64, description="routes in each world, driven as one batch"
     )
     shove: Share = Field(default=0.7, description="chance of a push off the path at each step")
     epochs: float = Field(
-        default=1.5, gt=0, le=1000, description="passes over all the data in each round"
+        default=2.0, gt=0, le=1000, description="passes over all the data in each round"
     )
     batch: int = Field(default=64, ge=2, le=8192, description="live pictures in each step")
     learning_rate: float = Field(default=3e-3, gt=0, le=1, description="at its peak")
@@ -72,15 +64,7 @@ def load_recipe(name: str, config: Path | None = None, **changes: Any) -> Recipe
         raise RetraceError(f"unknown recipe {name!r}; choose from {', '.join(RECIPES)}")
     values = RECIPES[name].model_dump()
     if config is not None:
-        try:
-            if config.stat().st_size > MAX_CONFIG_BYTES:
-                raise ValueError(f"over {MAX_CONFIG_BYTES:,} bytes")
-            values |= tomllib.loads(config.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError, RecursionError) as error:
-            raise RetraceError(
-                f"cannot read the config {config} ({describe(error)}); it is TOML in UTF-8, "
-                "with lines such as `rounds = 3`"
-            ) from None
+        values |= read_toml(config, "config", "rounds = 3")
     values |= changes
     if unknown := values.keys() - Recipe.model_fields.keys():
         raise RetraceError(

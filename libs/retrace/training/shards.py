@@ -10,7 +10,7 @@ import safetensors.numpy
 from retrace.errors import RetraceError, describe
 from retrace.files import Header, atomic_path
 from retrace.geometry import Array
-from retrace.navigation.model import Model
+from retrace.navigation.model import SECTORS, Model
 from retrace.routes import pictures
 from retrace.sim.scene import Camera
 
@@ -24,6 +24,9 @@ class Footage:
     poses: Array  # world_from_base.
     arcs_m: Array  # Progress along the taught route.
     depths_m: Array  # Point samples on an even grid, float16.
+    mounts: Array  # (height_m, pitch_rad, roll_rad), which sway in a hand.
+    ranges_m: Array  # To the nearest obstacle in each sector of the picture; NaN if not known.
+    is_new: Array  # Whether that obstacle is one that was not there at teaching.
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Episode:
 
 
 class ShardHeader(Header):
+    NEWEST_FORMAT = 2
+    format_version: int = 2
     world: int
     cameras: tuple[tuple[Camera, Camera], ...]  # Taught and repeat, for each episode.
 
@@ -44,6 +49,10 @@ class ShardHeader(Header):
 _DRIVES = ("taught", "repeat")
 _PER_FRAME = [field.name for field in fields(Footage)[2:]]
 _PER_STEP = [field.name for field in fields(Episode)[2:]]
+
+
+def mount(camera: Camera) -> Array:
+    return np.array([camera.height_m, *np.radians((camera.pitch_deg, camera.roll_deg))], np.float32)
 
 
 def write_shard(path: Path, world: int, episodes: Sequence[Episode]) -> None:
@@ -72,9 +81,12 @@ def read_shard(path: Path, *, with_jpegs: bool = True) -> list[Episode]:
                 if with_jpegs:
                     data, ends = (file.get_tensor(f"{prefix}.{n}") for n in ("jpegs", "jpeg_ends"))
                     jpegs = [part.tobytes() for part in np.split(data, ends[:-1])]
-                return Footage(
-                    camera, jpegs, *(file.get_tensor(f"{prefix}.{n}") for n in _PER_FRAME)
-                )
+                stored = _PER_FRAME if header.format_version > 1 else _PER_FRAME[:3]
+                arrays = [file.get_tensor(f"{prefix}.{name}") for name in stored]
+                if header.format_version == 1:
+                    unknown = np.full((len(arrays[0]), SECTORS), np.nan, np.float16)
+                    arrays += [np.tile(mount(camera), (len(unknown), 1)), unknown, unknown > 0]
+                return Footage(camera, jpegs, *arrays)
 
             return [
                 Episode(

@@ -5,13 +5,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from retrace.geometry import Array
-from retrace.sim.oracle import Oracle, Track
+from retrace.geometry import Array, compose
+from retrace.navigation.pursuit import Track
+from retrace.sim.oracle import Oracle
+from retrace.sim.props import Props
 from retrace.sim.scene import Camera, Lighting
 from retrace.sim.sensor import Sensor
 from retrace.sim.teacher import Teacher
+from retrace.sim.things import Thing
 
-PICTURE_PX = (256, 144)
+PICTURE_PX = (224, 126)
+KINDS = (None,) * 8 + ("cluttered", "bare", "aisles")  # None leaves it to the seed.
 
 
 @dataclass(frozen=True)
@@ -19,31 +23,50 @@ class Conditions:
     camera: Camera
     lighting: Lighting
     sensor: Sensor
+    sways: bool = False
 
 
 def camera_height_m(rng: Generator) -> float:
-    return rng.uniform(0.3, 0.6) if rng.random() < 0.8 else rng.uniform(0.15, 1.5)
+    spans_m = (0.3, 0.6), (0.15, 0.3), (0.6, 1.2), (1.3, 1.6)
+    return rng.uniform(*spans_m[rng.choice(4, p=[0.74, 0.1, 0.06, 0.1])])
 
 
 def teach_and_repeat_conditions(rng: Generator, height_m: float) -> tuple[Conditions, Conditions]:
-    hfov_deg = rng.uniform(102, 118) if rng.random() < 0.6 else rng.uniform(60, 130)
-    camera = Camera(hfov_deg, height_m, rng.normal(0, 2), *PICTURE_PX)
+    by_hand = rng.random() < 0.25
+    spans_deg = (102, 118), (60, 130), (62, 78), (40, 62)
+    odds = [0.08, 0.12, 0.72, 0.08] if by_hand else [0.58, 0.34, 0.04, 0.04]
+    hfov_deg = rng.uniform(*spans_deg[rng.choice(4, p=odds)])
+    camera = Camera(hfov_deg, height_m, rng.normal(0, 2), *PICTURE_PX, rng.normal(0, 0.5))
     lighting = Lighting.random(rng)
     pair = [
         Conditions(camera, lighting, Sensor.random(rng)),
         Conditions(camera, lighting.later(rng), Sensor.random(rng)),
     ]
-    change = rng.random(3)
-    if change[0] < 0.4:  # Other lamps, and some of the time very dim ones.
+    if (change := rng.random()) < 0.4:  # Other lamps, and some of the time very dim ones.
         lighting = Lighting.random(rng)
-        gain = np.multiply(lighting.gain_rgb, rng.uniform(0.1, 0.5) if change[0] < 0.12 else 1)
+        gain = np.multiply(lighting.gain_rgb, 0.08 * 5 ** rng.random() if change < 0.13 else 1)
         which = rng.integers(2)
         pair[which] = replace(pair[which], lighting=replace(lighting, gain_rgb=tuple(gain)))
-    if change[1] < 0.35:  # Taught by another mount, and some of the time by hand.
-        taught_m = rng.uniform(0.8, 1.5) if change[1] < 0.05 else height_m * rng.uniform(0.85, 1.2)
+    if by_hand:
+        camera = replace(camera, height_m=rng.uniform(1.05, 1.5), pitch_deg=rng.normal(-3, 4))
+    elif rng.random() < 0.25:  # Taught by another mount.
+        taught_m = height_m * rng.uniform(0.85, 1.2)
         camera = replace(camera, height_m=taught_m, pitch_deg=rng.normal(0, 3))
-        pair[0] = replace(pair[0], camera=camera)
-    return pair[0], pair[1]
+    return replace(pair[0], camera=camera, sways=by_hand), pair[1]
+
+
+def things(rng: Generator, props: Props, track: Track) -> tuple[list[Thing], list[Thing]]:
+    """What stands about at teaching, and at the repeat. Some of the second is in the way."""
+    taught = props.beside(track.poses, int(rng.integers(1, 6)) * (rng.random() < 0.4), 0.3)
+    moved = rng.integers(len(taught) + 1)
+    repeat = props.rearranged(taught[:moved], track.poses, 0.3) + taught[moved:]
+    for _ in range(rng.choice(4, p=[0.5, 0.2, 0.2, 0.1])):
+        makers = (lambda: props.crate(0.2, 0.8), props.person, props.piece)
+        offset = rng.normal(0, (0.1, rng.choice([0.12, 0.6]), 9))
+        pose = compose(track.poses[rng.integers(track.end + 1)], offset)
+        thing = Thing(makers[rng.choice(3, p=[0.55, 0.25, 0.2])](), pose)
+        repeat += [thing] * bool(thing.clearance_at(track.poses[0]) > 0.5)
+    return taught, repeat
 
 
 def teacher(rng: Generator) -> Teacher:
@@ -67,7 +90,9 @@ def keyframe_samples(rng: Generator, track: Track) -> Array:
     return np.union1d(np.searchsorted(change, marks), [0, track.end])
 
 
-def push(rng: Generator) -> Array:
+def push(rng: Generator, *, wide: bool) -> Array:
     """An offset from a pose on the route. Most are small, as a good repeat's errors are."""
+    if wide:  # As on the way round an obstacle.
+        return rng.normal(0, (0.3, 0.5, 0.5))
     scale = rng.choice([0.4, 1.0, 2.2, 5.0], p=[0.3, 0.4, 0.24, 0.06])
     return rng.normal(0, scale * np.array([0.12, 0.12, 0.22]))

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from retrace.geometry import Array
-from retrace.navigation.localiser import Fix
+from retrace.navigation.localiser import Fix, Motion
 from retrace.navigation.navigator import Step
 from retrace.routes.route import Route
 from retrace_rpc import wire
@@ -46,10 +46,13 @@ class RemoteLocaliser:
         self._places = Conversation("places", PlacesClient(settings).stub.Localise)
         ready = self._places.ask(places_pb2.LocaliseRequest(journey=journey), TRANSFER_S).ready
         self.length_m, self.model_id = ready.length_m, ready.model
+        self.reverse = journey.reverse
 
-    def update(self, rgb: Array, moved_m: float, dt_s: float) -> Fix:
-        request = places_pb2.LocaliseRequest()
-        request.tick.moved_m, request.tick.dt_s = moved_m, dt_s
+    def update(self, rgb: Array, motion: Motion) -> Fix:
+        values: dict[str, Any] = motion._asdict() | {
+            "moved": wire.pack_poses(motion.moved[None])[0]
+        }
+        request = places_pb2.LocaliseRequest(tick=places_pb2.Tick(**values))
         wire.fill_picture(request.tick.picture, rgb)
         return wire.unpack_fix(self._places.ask(request, TICK_S).fix)
 
@@ -69,7 +72,7 @@ class RemoteNavigator:
         simulated: bool = False,
         **journey: Any,
     ) -> None:
-        """`journey` takes hfov_deg, start_frame, goal_frame, and a model in the registry."""
+        """`journey` takes hfov_deg, start_frame, goal_frame, reverse, and a registry model."""
         self._simulated = simulated
         asked = wire.pack(robot_pb2.Journey, {"route": route, **journey}, strict=True)
         stub = policy_pb2_grpc.PolicyServiceStub(open_channel(settings, settings.address("policy")))

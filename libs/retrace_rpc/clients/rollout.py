@@ -4,7 +4,7 @@ import hashlib
 from contextlib import closing
 
 from retrace.evaluation.suite import Job, Result
-from retrace.evaluation.trial import run_trial
+from retrace.evaluation.trial import Errand, run_trial
 from retrace.geometry import Array
 from retrace.routes.route import Route
 from retrace.sim.catalogue import scene_name
@@ -29,6 +29,7 @@ class RemoteRobot:
             wire.unpack_poses(reply.taught),
             wire_trials.unpack_plan(reply.plan),
         )
+        self.errand = Errand(0, len(self.taught_poses) - 1)
         self._observe(reply.observation)
 
     def look(self) -> Array:

@@ -168,24 +168,34 @@ class Tick(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PICTURE_FIELD_NUMBER: _builtins.int
-    MOVED_M_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
     DT_S_FIELD_NUMBER: _builtins.int
-    moved_m: _builtins.float
-    """Arc that the last command should have covered: metres, with a radian of turn as 0.45."""
+    ASIDE_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
     dt_s: _builtins.float
     """Since the last picture. Above 0, and at most 1."""
+    aside: _builtins.bool
+    """The robot has turned from the taught view on purpose."""
+    interrupted: _builtins.bool
+    """Something else may have moved it, so it must find its place again."""
     @_builtins.property
     def picture(self) -> _robot_pb2.Picture: ...
+    @_builtins.property
+    def moved(self) -> _robot_pb2.Pose:
+        """Where the commands since the last picture should have put the base, in its frame then."""
+
     def __init__(
         self,
         *,
         picture: _robot_pb2.Picture | None = ...,
-        moved_m: _builtins.float = ...,
+        moved: _robot_pb2.Pose | None = ...,
         dt_s: _builtins.float = ...,
+        aside: _builtins.bool = ...,
+        interrupted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["picture", b"picture"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["moved", b"moved", "picture", b"picture"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dt_s", b"dt_s", "moved_m", b"moved_m", "picture", b"picture"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aside", b"aside", "dt_s", b"dt_s", "interrupted", b"interrupted", "moved", b"moved", "picture", b"picture"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -266,36 +276,72 @@ class Fix(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ScanEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Tensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TAUGHT_FRAME_FIELD_NUMBER: _builtins.int
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     REMAINING_M_FIELD_NUMBER: _builtins.int
-    BLIND_FIELD_NUMBER: _builtins.int
     SIGHT_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    DOUBT_M_FIELD_NUMBER: _builtins.int
+    SCAN_FIELD_NUMBER: _builtins.int
+    HEADING_RAD_FIELD_NUMBER: _builtins.int
     taught_frame: _builtins.int
     confidence: _builtins.float
     """From 0 to 1."""
     remaining_m: _builtins.float
     """How far there is still to drive."""
-    blind: _builtins.bool
-    """The picture is black or white, where it should show something."""
+    doubt_m: _builtins.float
+    heading_rad: _builtins.float
+    """Without one: which way the route most likely faces, in the base frame."""
     @_builtins.property
     def sight(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]:
         """Tokens and matches by name, so that the policy need not encode the picture again.
         Empty when the robot must not drive on this fix.
         """
 
+    @_builtins.property
+    def path(self) -> _containers.RepeatedCompositeFieldContainer[_robot_pb2.Pose]:
+        """With a sight: the route ahead in the base frame, every 0.1 m; how far off this picture alone
+        may put the robot; and the obstacles in it, if the model looks for any.
+        """
+
+    @_builtins.property
+    def scan(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]: ...
     def __init__(
         self,
         *,
         taught_frame: _builtins.int | None = ...,
         confidence: _builtins.float = ...,
         remaining_m: _builtins.float = ...,
-        blind: _builtins.bool = ...,
         sight: _abc.Mapping[_builtins.str, Global___Tensor] | None = ...,
+        path: _abc.Iterable[_robot_pb2.Pose] | None = ...,
+        doubt_m: _builtins.float = ...,
+        scan: _abc.Mapping[_builtins.str, Global___Tensor] | None = ...,
+        heading_rad: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame", "taught_frame", b"taught_frame"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame", "blind", b"blind", "confidence", b"confidence", "remaining_m", b"remaining_m", "sight", b"sight", "taught_frame", b"taught_frame"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame", "confidence", b"confidence", "doubt_m", b"doubt_m", "heading_rad", b"heading_rad", "path", b"path", "remaining_m", b"remaining_m", "scan", b"scan", "sight", b"sight", "taught_frame", b"taught_frame"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__taught_frame: _TypeAlias = _typing.Literal["taught_frame"]  # noqa: Y015
     _WhichOneofArgType__taught_frame: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame"]  # noqa: Y015

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retrace/v1/robot.proto\x12\nretrace.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"1\n\x04Pose\x12\x0b\n\x03x_m\x18\x01 \x01(\x01\x12\x0b\n\x03y_m\x18\x02 \x01(\x01\x12\x0f\n\x07yaw_rad\x18\x03 \x01(\x01\"2\n\x05Twist\x12\x11\n\tspeed_m_s\x18\x01 \x01(\x01\x12\x16\n\x0eyaw_rate_rad_s\x18\x02 \x01(\x01\"W\n\x07Picture\x12\r\n\x03rgb\x18\x01 \x01(\x0cH\x00\x12\x0e\n\x04\x66ile\x18\x02 \x01(\x0cH\x00\x12\x10\n\x08width_px\x18\x03 \x01(\r\x12\x11\n\theight_px\x18\x04 \x01(\rB\x08\n\x06pixels\"\xb3\x01\n\x08\x44\x65\x63ision\x12 \n\x05state\x18\x01 \x01(\x0e\x32\x11.retrace.v1.State\x12\x19\n\x0ctaught_frame\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nconfidence\x18\x03 \x01(\x01\x12 \n\x05twist\x18\x04 \x01(\x0b\x32\x11.retrace.v1.Twist\x12#\n\twaypoints\x18\x05 \x03(\x0b\x32\x10.retrace.v1.PoseB\x0f\n\r_taught_frame\"b\n\x07\x43ommand\x12&\n\x08\x64\x65\x63ision\x18\x01 \x01(\x0b\x32\x14.retrace.v1.Decision\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x9d\x01\n\x07Journey\x12\r\n\x05route\x18\x01 \x01(\t\x12\x15\n\x08hfov_deg\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bstart_frame\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x17\n\ngoal_frame\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\r\n\x05model\x18\x05 \x01(\tB\x0b\n\t_hfov_degB\x0e\n\x0c_start_frameB\r\n\x0b_goal_frame*\x93\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTATE_FOLLOWING\x10\x01\x12\x13\n\x0fSTATE_SEARCHING\x10\x02\x12\x11\n\rSTATE_BLOCKED\x10\x03\x12\x0e\n\nSTATE_LOST\x10\x04\x12\x13\n\x0fSTATE_NO_CAMERA\x10\x05\x12\x11\n\rSTATE_ARRIVED\x10\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retrace/v1/robot.proto\x12\nretrace.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"1\n\x04Pose\x12\x0b\n\x03x_m\x18\x01 \x01(\x01\x12\x0b\n\x03y_m\x18\x02 \x01(\x01\x12\x0f\n\x07yaw_rad\x18\x03 \x01(\x01\"2\n\x05Twist\x12\x11\n\tspeed_m_s\x18\x01 \x01(\x01\x12\x16\n\x0eyaw_rate_rad_s\x18\x02 \x01(\x01\"W\n\x07Picture\x12\r\n\x03rgb\x18\x01 \x01(\x0cH\x00\x12\x0e\n\x04\x66ile\x18\x02 \x01(\x0cH\x00\x12\x10\n\x08width_px\x18\x03 \x01(\r\x12\x11\n\theight_px\x18\x04 \x01(\rB\x08\n\x06pixels\"\xe3\x01\n\x08\x44\x65\x63ision\x12 \n\x05state\x18\x01 \x01(\x0e\x32\x11.retrace.v1.State\x12\x19\n\x0ctaught_frame\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nconfidence\x18\x03 \x01(\x01\x12 \n\x05twist\x18\x04 \x01(\x0b\x32\x11.retrace.v1.Twist\x12#\n\twaypoints\x18\x05 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\x1e\n\x04path\x18\x07 \x03(\x0b\x32\x10.retrace.v1.PoseB\x0f\n\r_taught_frame\"b\n\x07\x43ommand\x12&\n\x08\x64\x65\x63ision\x18\x01 \x01(\x0b\x32\x14.retrace.v1.Decision\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xae\x01\n\x07Journey\x12\r\n\x05route\x18\x01 \x01(\t\x12\x15\n\x08hfov_deg\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bstart_frame\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x17\n\ngoal_frame\x18\x04 \x01(\rH\x02\x88\x01\x01\x12\r\n\x05model\x18\x05 \x01(\t\x12\x0f\n\x07reverse\x18\x06 \x01(\x08\x42\x0b\n\t_hfov_degB\x0e\n\x0c_start_frameB\r\n\x0b_goal_frame*\x93\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fSTATE_FOLLOWING\x10\x01\x12\x13\n\x0fSTATE_SEARCHING\x10\x02\x12\x11\n\rSTATE_BLOCKED\x10\x03\x12\x0e\n\nSTATE_LOST\x10\x04\x12\x13\n\x0fSTATE_NO_CAMERA\x10\x05\x12\x11\n\rSTATE_ARRIVED\x10\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retrace_rpc.v1.robot_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STATE']._serialized_start=706
-  _globals['_STATE']._serialized_end=853
+  _globals['_STATE']._serialized_start=771
+  _globals['_STATE']._serialized_end=918
   _globals['_POSE']._serialized_start=71
   _globals['_POSE']._serialized_end=120
   _globals['_TWIST']._serialized_start=122
@@ -41,9 +41,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PICTURE']._serialized_start=174
   _globals['_PICTURE']._serialized_end=261
   _globals['_DECISION']._serialized_start=264
-  _globals['_DECISION']._serialized_end=443
-  _globals['_COMMAND']._serialized_start=445
-  _globals['_COMMAND']._serialized_end=543
-  _globals['_JOURNEY']._serialized_start=546
-  _globals['_JOURNEY']._serialized_end=703
+  _globals['_DECISION']._serialized_end=491
+  _globals['_COMMAND']._serialized_start=493
+  _globals['_COMMAND']._serialized_end=591
+  _globals['_JOURNEY']._serialized_start=594
+  _globals['_JOURNEY']._serialized_end=768
 # @@protoc_insertion_point(module_scope)

@@ -151,16 +151,24 @@ class Decision(_message.Message):
     CONFIDENCE_FIELD_NUMBER: _builtins.int
     TWIST_FIELD_NUMBER: _builtins.int
     WAYPOINTS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
     state: Global___State.ValueType
     taught_frame: _builtins.int
     """Where it is, as an index into the taught recording. Unset when it does not know."""
     confidence: _builtins.float
     """From 0 to 1."""
+    reason: _builtins.str
+    """For people: why it is not simply following."""
     @_builtins.property
     def twist(self) -> Global___Twist: ...
     @_builtins.property
     def waypoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pose]:
         """Five poses 0.25 s apart, in the base frame."""
+
+    @_builtins.property
+    def path(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pose]:
+        """The next two metres of the route, in the base frame."""
 
     def __init__(
         self,
@@ -170,10 +178,12 @@ class Decision(_message.Message):
         confidence: _builtins.float = ...,
         twist: Global___Twist | None = ...,
         waypoints: _abc.Iterable[Global___Pose] | None = ...,
+        reason: _builtins.str = ...,
+        path: _abc.Iterable[Global___Pose] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame", "taught_frame", b"taught_frame", "twist", b"twist"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame", "confidence", b"confidence", "state", b"state", "taught_frame", b"taught_frame", "twist", b"twist", "waypoints", b"waypoints"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame", "confidence", b"confidence", "path", b"path", "reason", b"reason", "state", b"state", "taught_frame", b"taught_frame", "twist", b"twist", "waypoints", b"waypoints"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__taught_frame: _TypeAlias = _typing.Literal["taught_frame"]  # noqa: Y015
     _WhichOneofArgType__taught_frame: _TypeAlias = _typing.Literal["_taught_frame", b"_taught_frame"]  # noqa: Y015
@@ -220,6 +230,7 @@ class Journey(_message.Message):
     START_FRAME_FIELD_NUMBER: _builtins.int
     GOAL_FRAME_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    REVERSE_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """A name under which the place service stores a route."""
     hfov_deg: _builtins.float
@@ -229,6 +240,8 @@ class Journey(_message.Message):
     goal_frame: _builtins.int
     model: _builtins.str
     """A version or tag in the registry. Empty means the service's own model, and needs no registry."""
+    reverse: _builtins.bool
+    """Drive home to the taught start."""
     def __init__(
         self,
         *,
@@ -237,10 +250,11 @@ class Journey(_message.Message):
         start_frame: _builtins.int | None = ...,
         goal_frame: _builtins.int | None = ...,
         model: _builtins.str = ...,
+        reverse: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_goal_frame", b"_goal_frame", "_hfov_deg", b"_hfov_deg", "_start_frame", b"_start_frame", "goal_frame", b"goal_frame", "hfov_deg", b"hfov_deg", "start_frame", b"start_frame"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_goal_frame", b"_goal_frame", "_hfov_deg", b"_hfov_deg", "_start_frame", b"_start_frame", "goal_frame", b"goal_frame", "hfov_deg", b"hfov_deg", "model", b"model", "route", b"route", "start_frame", b"start_frame"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_goal_frame", b"_goal_frame", "_hfov_deg", b"_hfov_deg", "_start_frame", b"_start_frame", "goal_frame", b"goal_frame", "hfov_deg", b"hfov_deg", "model", b"model", "reverse", b"reverse", "route", b"route", "start_frame", b"start_frame"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__goal_frame: _TypeAlias = _typing.Literal["goal_frame"]  # noqa: Y015
     _WhichOneofArgType__goal_frame: _TypeAlias = _typing.Literal["_goal_frame", b"_goal_frame"]  # noqa: Y015

@@ -1,7 +1,7 @@
 """A seed becomes a building: a floor plan, its surfaces, and what stands in it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class Kind:
     pieces: tuple[furniture.Piece, ...]
     pieces_per_m2: Span
     extra_door_chance: float = 0.3
+    bare: bool = False  # One plain paint, and nothing on the walls.
+    aisles: bool = False  # Rows of one rack, from wall to wall.
 
 
 KINDS = {
@@ -33,6 +35,11 @@ KINDS = {
     "office": Kind((12, 20), (5, 11), (2.5, 3.4), 1, furniture.WORK, (0.12, 0.4)),
     "corridors": Kind((14, 22), (6, 9), (2.3, 3.2), 3, furniture.WORK, (0.03, 0.2), 0.05),
     "hall": Kind((12, 26), (24, 45), (4, 10), 0, furniture.STORE, (0.02, 0.1)),
+}
+KINDS |= {
+    "cluttered": replace(KINDS["flat"], side_m=(10, 16), pieces_per_m2=(0.7, 1.1)),
+    "bare": replace(KINDS["corridors"], pieces_per_m2=(0.01, 0.04), bare=True),
+    "aisles": replace(KINDS["hall"], side_m=(14, 22), pieces_per_m2=(0, 0.01), aisles=True),
 }
 # Seeds go round this list, so that any run of seeds holds every kind.
 KIND_BY_SEED = ("flat", "hall", "office", "flat", "hall", "corridors")
@@ -42,9 +49,9 @@ def kind_of(seed: int) -> str:
     return KIND_BY_SEED[seed % len(KIND_BY_SEED)]
 
 
-def generate_world(seed: int) -> tuple[Mesh, Array]:
-    """Return the mesh and its textures."""
-    builder = _Builder(np.random.default_rng(seed), KINDS[kind_of(seed)])
+def generate_world(seed: int, kind: str | None = None) -> tuple[Mesh, Array]:
+    """Return the mesh and its textures. By default the seed picks the kind."""
+    builder = _Builder(np.random.default_rng(seed), KINDS[kind or kind_of(seed)])
     return Mesh.join(builder.building()), builder.palette.textures
 
 
@@ -55,6 +62,8 @@ class _Builder:
         self.plain_share, self.busy_share = [(0.9, 0.0), (0.4, 0.15), (0.05, 0.6)][rng.integers(3)]
         self.pictures_per_m = rng.uniform(0.03, 0.5)
         self.has_ceiling, self.has_trim = rng.random(2) < (0.75, 0.6)
+        if kind.bare:
+            self.plain_share, self.pictures_per_m = 1.0, 0.0
         self.trim = self.palette.plain()
         self.taken: list[tuple[Array, Array]] = []  # Footprints, and the space before each door.
 
@@ -63,7 +72,7 @@ class _Builder:
         outline = Room(np.zeros(2), rng.uniform(*kind.side_m, 2))
         rooms = divide(rng, outline, rng.uniform(*kind.largest_room_m), kind.corridor_depth)
         add_doors(rng, rooms, kind.extra_door_chance)
-        alike = rng.random() < 0.45  # One paint and one floor throughout.
+        alike = rng.random() < 0.45 or kind.bare  # One paint and one floor throughout.
         wall, floor = self._finishes()
         for room in rooms:
             if not alike:
@@ -142,7 +151,10 @@ class _Builder:
     def _rows(self, room: Room) -> Iterator[Mesh]:
         """Fill part of a large room with one or two things, repeated: aisles that look alike."""
         rng = self.rng
-        if rng.random() < 0.2:
+        if self.kind.aisles:
+            units = [Mesh.join(furniture.rack(rng, self.palette))]
+            gaps_m = np.array([0.05, rng.uniform(1.2, 2.2)])
+        elif rng.random() < 0.2:
             pillar = box((0.4, 0.4, self.height_m), (0, 0, 0), self.palette.surface())
             units, gaps_m = [pillar], rng.uniform(3, 6, 2)
         else:
@@ -150,7 +162,8 @@ class _Builder:
             units = [Mesh.join(piece(rng, self.palette)) for _ in range(rng.integers(1, 3))]
             gaps_m = np.array([rng.choice([0.05, 0.05, 1.2]), rng.uniform(1.2, 3.2)])
         pitch_m = np.max([np.ptp(unit.vertices[:, :2], axis=0) for unit in units], axis=0) + gaps_m
-        counts = np.minimum(room.size_m * rng.uniform(0.3, 0.95, 2) // pitch_m, (5, 6))
+        filled = np.maximum(rng.uniform(0.3, 0.95, 2), 0.85 * self.kind.aisles)
+        counts = np.minimum(room.size_m * filled // pitch_m, (5, 6))
         first = room.low_m + pitch_m / 2 + rng.random(2) * (room.size_m - counts * pitch_m)
         for cell in np.ndindex(*counts.astype(int)):
             unit = units[rng.integers(len(units))].moved(*(first + pitch_m * cell))

@@ -117,6 +117,20 @@ def screen(rng: Generator, palette: Palette) -> Iterator[Mesh]:
     yield box(rng.uniform((1, 0.06, 0.9), (2.6, 0.4, 2)).tolist(), (0, 0, 0), palette.surface())
 
 
+def person(rng: Generator, palette: Palette) -> Iterator[Mesh]:
+    hip, trousers, top = rng.uniform(0.65, 0.95), palette.surface(0.7, 0.1), palette.surface(0.5)
+    if rng.random() < 0.3:  # A long coat.
+        yield lathe((0.2, 0.2), hip, (0, 0, 0), trousers)
+    stride = rng.uniform(0, 0.12)
+    for side in (-1, 1):
+        yield lathe((0.06, 0.07, 0.09), hip, (0.1 * side, stride * side, 0), trousers)
+        yield box((0.1, 0.2, 0.07), (0.1 * side, stride * side, 0), palette.plain())
+        yield box((0.07, 0.09, 0.6), (0.21 * side, 0, 0.95 * hip), top)
+    yield box((0.35, 0.22, 0.62), (0, 0, hip), top)
+    yield lathe((0.05, 0.1, 0.1, 0.06), 0.27, (0, 0, hip + 0.62), palette.plain(0.3))
+
+
+MOVABLE: tuple[Piece, ...] = (chair, chair, table, plant, barrel, barrel, crates, cabinet)
 HOME: tuple[Piece, ...] = (
     table,
     table,

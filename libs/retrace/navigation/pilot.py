@@ -1,0 +1,144 @@
+"""How to drive on a fix: by the policy as a rule, round what is new, or home by looking back."""
+
+import math
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from retrace.geometry import Array, advance, wrap
+from retrace.navigation.control import (
+    MODEL_SPEED_M_S,
+    WAYPOINT_PERIOD_S,
+    WAYPOINTS,
+    RobotProfile,
+)
+from retrace.navigation.localiser import PATH_STEP_M, Guide
+from retrace.navigation.pursuit import Pursuit, Track
+from retrace.navigation.surroundings import Surroundings
+from retrace.routes.recordings import FRAME_PERIOD_S
+
+X = lambda k, d: float(os.environ.get(k, d))
+
+MARGIN_M = 0.06  # Something new that leaves less room than this beside the route is in the way.
+STOP_SHORT_M = 0.8
+WAIT_S = 3.0  # A person has mostly walked on by then.
+HOP_M = X("HOP", 0.9)  # How far it drives home between looks back.
+_SHIFTS_M = np.linspace(-0.2, 0.2, 9)
+_PURSUIT = Pursuit()
+
+
+class Plan(NamedTuple):
+    waypoints: Array | None  # None if the way is blocked.
+    reason: str = ""
+
+
+class Pilot:
+    """`aside` is true while it has turned from the taught view on purpose."""
+
+    def __init__(self, robot: RobotProfile, *, reverse: bool) -> None:
+        self._robot, self._surroundings = robot, Surroundings()
+        self._homing = _Homing() if reverse else None
+        self._detouring, self._waited_s, self._shift_m = False, 0.0, 0.0
+
+    @property
+    def aside(self) -> bool:
+        return self._detouring or bool(self._homing and self._homing.aside)
+
+    def lose_sight(self, moved: Array) -> None:
+        self._surroundings.move(moved)
+        self._detouring, self._homing = False, self._homing and _Homing()
+
+    def plan(self, proposed: Array, guide: Guide, moved: Array, dt_s: float) -> Plan:
+        """`proposed` are the policy's waypoints, which know nothing of obstacles."""
+        path = guide.path
+        self._surroundings.move(moved)
+        if guide.scan is not None:
+            self._surroundings.see(guide.scan, min(1.0, dt_s / FRAME_PERIOD_S))
+        if self._homing:
+            if (turn := self._homing.look_back(guide, moved, dt_s)) is not None:
+                return Plan(_holding(0.0, turn), "looking back at the route")
+            path = path + np.array([0, 0, math.pi])
+
+        room_m = self._surroundings.room_m(path, new=True) - self._robot.radius_m
+        in_the_way = np.flatnonzero(room_m < MARGIN_M)
+        if len(in_the_way) and in_the_way[0] * PATH_STEP_M <= STOP_SHORT_M and not self._detouring:
+            self._waited_s += dt_s
+            if self._waited_s < WAIT_S:
+                return Plan(None, "something new is in the way; waiting for it to move")
+            self._detouring = True
+        elif self._detouring:
+            back = np.hypot(*path[0, :2]) < 0.15 and abs(wrap(path[3, 2])) < 0.7
+            self._detouring = not back or bool((room_m[:12] < 2 * MARGIN_M).any())
+        else:
+            self._waited_s = max(0.0, self._waited_s - dt_s)
+        if self._detouring:
+            return self._go_round(path, in_the_way)
+        return Plan(self._keep_clear(proposed, path, guide))
+
+    def _go_round(self, path: Array, in_the_way: Array) -> Plan:
+        past = max(in_the_way.max(initial=0) + 6, 8)
+        target_m = path[min(past, len(path) - 1)]
+        way_m = self._surroundings.way_round(path, target_m, self._robot.radius_m)
+        if way_m is None:
+            return Plan(None, "something new is in the way, and there is no room to pass")
+        x_m, y_m = way_m[min(2, len(way_m) - 1) : 6].mean(0)
+        bearing = math.atan2(y_m, x_m)
+        speed = 0.7 * MODEL_SPEED_M_S * np.clip((0.7 - abs(bearing)) / 0.5, 0, 1)
+        return Plan(_holding(speed, np.clip(2 * bearing, -0.8, 0.8)), "going round something new")
+
+    def _keep_clear(self, proposed: Array, path: Array, guide: Guide) -> Array:
+        """The place on the route is never exact, so ease away from what it seems about to graze."""
+        left = np.column_stack([-np.sin(path[:, 2]), np.cos(path[:, 2])])
+        shifted_m = path[1:8, :2] + _SHIFTS_M[:, None, None] * left[1:8]
+        room_m = self._surroundings.room_m(shifted_m) - self._robot.radius_m
+        grazing = (np.maximum(X("ROOM", 0.2) - room_m, 0) ** 2).mean(1)
+        best_m = _SHIFTS_M[(grazing + X("STIFF", 0.15) * _SHIFTS_M**2).argmin()]
+        self._shift_m += 0.5 * (best_m - self._shift_m)
+        shift_m = self._shift_m * min(1.0, np.hypot(*(path[6] - path[0])[:2]) / 0.5) ** 2
+        track = Track(path + np.column_stack([shift_m * left, np.zeros(len(path))]))
+        tracked = _holding(*_PURSUIT.twists(track, np.zeros((1, 3)), np.zeros(1, int))[0])
+        if self._homing:
+            return tracked
+        share = np.clip(
+            X("B0", 0.0) + (guide.doubt_m - X("D0", 0.06)) / X("D1", 0.1) + abs(shift_m) / 0.1,
+            0,
+            X("BMAX", 1),
+        )
+        return share * tracked + (1 - share) * proposed
+
+
+class _Homing:
+    """The route was seen only one way. So: face that way and look, turn, drive a little, repeat."""
+
+    def __init__(self) -> None:
+        self.aside = False
+        self._driven_m = self._looked_s = 0.0
+        self._turned_rad = 0.0  # Since the last look. Turning back the same way cancels its error.
+        self._looking = True
+
+    def look_back(self, guide: Guide, moved: Array, dt_s: float) -> float | None:
+        """The yaw rate while it looks, or None while it drives."""
+        self._driven_m += math.hypot(*moved[:2])
+        self._turned_rad += moved[2]
+        left_m = float(np.hypot(*guide.path[-1, :2]))
+        if not self._looking:
+            done = self._driven_m > HOP_M or (left_m < 0.3 and guide.path[-1, 0] < 0.05)
+            self._looking, self._looked_s = done, 0.0
+        if not self._looking:
+            return None
+        heading = float(guide.path[0, 2])
+        if abs(heading) > 2 and heading * self._turned_rad > 0:
+            heading -= math.copysign(2 * math.pi, heading)
+        self._looked_s += dt_s * (abs(heading) < 0.3)
+        self.aside = abs(heading) > 0.3
+        if self._looked_s > X("LOOK", 0.6) and left_m > 0.12:
+            self._looking, self.aside, self._driven_m, self._turned_rad = False, True, 0.0, 0.0
+            return None
+        return float(np.clip(2.4 * heading, -0.9, 0.9))
+
+
+def _holding(speed_m_s: float, yaw_rate_rad_s: float) -> Array:
+    """The waypoints of a steady twist."""
+    ticks = np.arange(1, WAYPOINTS + 1)[:, None]
+    return advance(np.zeros(3), ticks * np.array([speed_m_s, yaw_rate_rad_s]), WAYPOINT_PERIOD_S)

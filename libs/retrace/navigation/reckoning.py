@@ -1,0 +1,64 @@
+"""The robot's pose beside the route, from its commands and the matcher: a Kalman filter.
+
+It smooths poor matches, and carries the robot through moments when it sees nothing that was taught.
+The frame is the survey's chain of keyframes, which is right only over the next metre or two.
+"""
+
+import numpy as np
+
+from retrace.geometry import Array, compose, relative
+
+SCALE_LIMITS = (0.35, 2.0)
+# Variance for each metre driven: position, heading and scale. And of heading, for each radian.
+PER_M = np.array([0.07, 0.07, 0.06, 0.08]) ** 2
+PER_RAD = 0.04**2
+# One frame's error is much like the last one's, so each counts for less than it claims.
+CAUTION = 2.0
+
+
+class Reckoner:
+    def __init__(self) -> None:
+        self.pose = np.zeros(3)
+        # Chain metres for each metre driven. A wide, bare space makes steps look far too short.
+        self.scale = 1.0
+        self._covariance = np.diag([1e4, 1e4, 1e4, 0.2**2])
+        self._turn_rad = 0.0
+
+    @property
+    def spread_m(self) -> float:
+        return float(np.sqrt(self._covariance[0, 0] + self._covariance[1, 1]) / self.scale)
+
+    def forget(self, pose: Array) -> None:
+        self.pose, self._covariance = pose, np.diag([1, 1, 1, max(self._covariance[3, 3], 0.01)])
+
+    def move(self, moved: Array) -> None:
+        before, self.pose = self.pose, compose(self.pose, moved * (self.scale, self.scale, 1))
+        step_m, jacobian = (self.pose - before)[:2], np.eye(4)
+        jacobian[:2, 2], jacobian[:2, 3] = (-step_m[1], step_m[0]), step_m / self.scale
+        noise = PER_M * np.hypot(*moved[:2])
+        # A base answers late, so its heading is least sure just after the command has changed.
+        noise[2] += PER_RAD * abs(moved[2]) + (0.25 * (moved[2] - self._turn_rad)) ** 2
+        self._covariance = jacobian @ self._covariance @ jacobian.T + np.diag(noise)
+        self._turn_rad = moved[2]
+
+    def see(self, keyframes: Array, seen: Array, spreads: Array, weight: float) -> None:
+        """`keyframes` (K, 3) are poses in the chain, and `seen` the same in the robot's frame."""
+        errors = relative(self.pose, compose(keyframes, relative(seen, np.zeros(3))))
+        variances = spreads**2
+        # An error in a keyframe's heading moves the robot sideways, by its distance.
+        variances[:, :2] += seen[:, 1::-1] ** 2 * (variances[:, 2:] + 0.04**2)
+        shares = 1 / variances / (1 / variances).sum(0)
+        error = (shares * errors).sum(0)
+        variance = (shares * (variances + (errors - error) ** 2)).sum(0) * CAUTION / weight
+
+        cos, sin = np.cos(self.pose[2]), np.sin(self.pose[2])
+        axes = np.array([[cos, sin, 0, 0], [-sin, cos, 0, 0], [0, 0, 1, 0]])
+        expected = (axes @ self._covariance @ axes.T).diagonal() + variance
+        # A great surprise means that the robot did not move as it was told.
+        self._covariance += axes.T @ np.diag(np.maximum(error**2 / 4 - expected, 0)) @ axes
+        shared = self._covariance @ axes.T
+        gain = shared @ np.linalg.inv(axes @ shared + np.diag(variance))
+        change = gain @ error
+        self.pose = self.pose + change[:3]
+        self.scale = float(np.clip(self.scale + change[3], *SCALE_LIMITS))
+        self._covariance -= gain @ shared.T
