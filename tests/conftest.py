@@ -52,6 +52,13 @@ def program():
 
 
 @pytest.fixture
+def browser(program):
+    chromium = program("chromium", "chromium-browser", "google-chrome")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

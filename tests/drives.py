@@ -1,5 +1,8 @@
 """Simulated recordings and scene files for the tests."""
 
+import threading
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +32,37 @@ class Drive:
 
     def look(self, pose, camera=None):
         return self.scene.render(pose, camera or Camera(), Lighting())
+
+
+class LiveRobot:
+    """A robot on rails, in real time: its camera plays a recording as far as it has driven."""
+
+    def __init__(self, frames):
+        self.sent, self.camera_works, self.frames_taken = [], True, 0
+        self._frames, self.index = frames, 0
+
+    def send(self, *twist):
+        self.sent.append(twist)
+
+    def is_moving(self):
+        return bool(self.sent) and self.sent[-1][0] > 0
+
+    @contextmanager
+    def filming(self, see):
+        def film():
+            while not done.wait(0.2):
+                self.index = min(self.index + self.is_moving(), len(self._frames) - 1)
+                if self.camera_works:
+                    see(self._frames[self.index], time.time() - 3600)
+                    self.frames_taken += 1
+
+        done = threading.Event()
+        (thread := threading.Thread(target=film)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
 
 def save_folder(frames, folder):

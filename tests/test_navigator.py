@@ -5,7 +5,8 @@ import pytest
 import retrace
 from retrace import Navigator, RetraceError
 from retrace.geometry import wrap
-from retrace.sim.oracle import Oracle, Track
+from retrace.navigation.pursuit import Track
+from retrace.sim.oracle import Oracle
 from retrace.sim.scene import Camera
 
 

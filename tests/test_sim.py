@@ -10,10 +10,11 @@ from PIL import Image
 from drives import room
 from retrace import RetraceError
 from retrace.geometry import length_m
+from retrace.navigation.pursuit import Track
 from retrace.sim.body import Body
 from retrace.sim.catalogue import open_scene
 from retrace.sim.floor import map_floor
-from retrace.sim.oracle import Oracle, Track
+from retrace.sim.oracle import Oracle
 from retrace.sim.planner import Planner
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Camera, Lighting

@@ -4,10 +4,12 @@ from retrace.errors import RetraceError
 from retrace.navigation.control import RobotProfile
 from retrace.navigation.model import Model
 from retrace.navigation.navigator import Navigator, State, Step
-from retrace.navigation.replay import replay
+from retrace.robot.driver import Driver
+from retrace.robot.replay import replay
 from retrace.routes.route import Route, teach
 
 __all__ = [
+    "Driver",
     "Model",
     "Navigator",
     "RetraceError",

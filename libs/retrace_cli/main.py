@@ -7,13 +7,20 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from retrace.errors import RetraceError
-from retrace_cli import bench, deploy, replay, routes, services, simulation, training
+from retrace_cli import bench, deploy, replay, robot, routes, services, simulation, training
 from retrace_cli.output import Output
 
 EXTRAS = {
     "sim": ("moderngl", "trimesh", "scipy", "jinja2"),
     "train": ("torch", "onnx", "onnxscript", "matplotlib"),
-    "robot": ("grpc", "grpc_health", "grpc_reflection", "prometheus_client", "cryptography"),
+    "robot": (
+        "aiohttp",
+        "grpc",
+        "grpc_health",
+        "grpc_reflection",
+        "prometheus_client",
+        "cryptography",
+    ),
     "services": ("redis", "supervisor"),
     "deploy": ("docker", "paramiko", "requests", "urllib3", "segno"),
 }
@@ -27,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="retrace", description="Camera-only teach and repeat.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (routes, replay, simulation, training, services, deploy, bench):
+    for module in (routes, replay, robot, simulation, training, services, deploy, bench):
         module.add_commands(commands)
     parser.set_defaults(json=False)
     for command in commands.choices.values():
@@ -49,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     print(json.dumps(output.values, allow_nan=False) if options.json else output.text)
-    return 0
+    return output.code
 
 
 def _run(options: argparse.Namespace) -> Output:
@@ -60,6 +67,8 @@ def _run(options: argparse.Namespace) -> Output:
         extra = next((extra for extra, modules in EXTRAS.items() if module in modules), None)
         if extra is None:
             raise
+        if module == "segno" and options.command != "deploy":
+            extra = "robot"  # Both extras hold it.
         if extra == "sim" and options.command in ("train", "bench"):
             extra = "train"  # Which holds `sim`, and saves a second refusal.
         raise RetraceError(

@@ -1,6 +1,7 @@
 """What the commands share: their result, and common options."""
 
 import argparse
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from retrace.files import Record
@@ -14,12 +15,15 @@ else:
 class Output(NamedTuple):
     values: dict[str, Any]  # For --json.
     text: str  # For people.
+    code: int = 0  # 1 if it ran, and did not succeed.
 
 
-def add_record_options(parser: argparse.ArgumentParser, record: type[Record]) -> None:
+def add_record_options(
+    parser: argparse._ActionsContainer, record: type[Record], *, defaults: bool = True
+) -> None:
     """A flag for each of a record's fields. The record checks the values."""
     for name, field in record.model_fields.items():
-        default = "" if field.default in (None, "") else f" (default: {field.default})"
+        default = f" (default: {field.default})" if defaults and field.default else ""
         parser.add_argument(
             f"--{name.replace('_', '-')}",
             default=argparse.SUPPRESS,
@@ -35,4 +39,20 @@ def record_values(options: argparse.Namespace, record: type[Record]) -> dict[str
 def add_model_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default="default", help="a model's folder (default: the shipped one)"
+    )
+
+
+def add_errand_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--start-frame", type=int, metavar="N", help="where it most likely starts")
+    parser.add_argument("--goal-frame", type=int, metavar="N", help="where it is to stop")
+    parser.add_argument(
+        "--reverse", action="store_true", default=None, help="drive home to the taught start"
+    )
+
+
+def table(rows: Iterable[tuple[Any, ...]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return (
+        "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells) or "None yet."
     )

@@ -3,13 +3,12 @@
 import argparse
 import importlib
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import retrace
 from retrace.files import refuse_existing
-from retrace_cli.output import Commands, Output
+from retrace_cli.output import Commands, Output, table
 from retrace_rpc.settings import PORTS, Settings
 
 SCORED_ROUTES = 100
@@ -98,7 +97,7 @@ def _status(options: argparse.Namespace) -> Output:
     settings = Settings.from_environment()
     services, links = stack.status(settings), stack.dashboards(settings)
     rows = [(s.name, s.address, "healthy" if s.healthy else "DOWN", s.pid or "") for s in services]
-    lines = [_table(rows), "", *(f"{title} dashboard: {link}" for title, link in links.items())]
+    lines = [table(rows), "", *(f"{title} dashboard: {link}" for title, link in links.items())]
     values = {
         "services": [service._asdict() for service in services],
         "prometheus_url": stack.prometheus_url(settings),
@@ -161,7 +160,7 @@ def _models(options: argparse.Namespace) -> Output:
         for version in versions
     ]
     values = [wire.as_json(version) for version in versions]
-    text = json.dumps(values[0], indent=2) if options.action == "show" else _table(rows)
+    text = json.dumps(values[0], indent=2) if options.action == "show" else table(rows)
     return Output({"versions": values}, text)
 
 
@@ -197,7 +196,7 @@ def _runs(options: argparse.Namespace) -> Output:
         )
         for run, value in zip(runs, values, strict=True)
     ]
-    return Output({"runs": values}, _table(rows))
+    return Output({"runs": values}, table(rows))
 
 
 def _routes(options: argparse.Namespace) -> Output:
@@ -211,12 +210,4 @@ def _routes(options: argparse.Namespace) -> Output:
             refuse_existing(options.out)
         places.get(options.name).save(options.out, overwrite=options.force)
     names = places.names() if options.action == "list" else [options.name]
-    return Output({"routes": names}, _table((name,) for name in names))
-
-
-def _table(rows: Iterable[tuple[Any, ...]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return (
-        "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells) or "None yet."
-    )
+    return Output({"routes": names}, table((name,) for name in names))

@@ -18,7 +18,9 @@ def add_commands(commands: Commands) -> None:
 
     evaluate = commands.add_parser("eval", help="measure success over many routes")
     evaluate.add_argument(
-        "--suite", default="standard", help="the kind of route (default: %(default)s)"
+        "--suite",
+        default="standard",
+        help="such as tight, light, phone or reverse (default: %(default)s)",
     )
     evaluate.add_argument(
         "--routes", type=int, default=50, metavar="N", help="in all (default: %(default)s)"
@@ -83,6 +85,11 @@ def _evaluate(options: argparse.Namespace) -> Output:
         f"{name:<15}{summary[name]:.3f}  ({low:.3f} to {high:.3f})"
         for name, (low, high) in summary["intervals"].items()
     ]
+    if len(summary["scenarios"]) > 1:
+        lines += [
+            f"  {name:<15}{part['success']:.3f} of {part['routes']}"
+            for name, part in summary["scenarios"].items()
+        ]
     return Output(summary | {"report": str(path)}, "\n".join([*lines, f"Report: {path}"]))
 
 

@@ -9,7 +9,7 @@ from retrace.errors import StateError
 from retrace.files import refuse_full_folder, write_text
 from retrace.training.log import LOG_FILE, REMOTE_NAME_FILE, Progress, ProgressBars, RunLog
 from retrace.training.recipes import RECIPES, Recipe, load_recipe
-from retrace_cli.output import Commands, Output
+from retrace_cli.output import Commands, Output, add_record_options, record_values
 
 
 def add_commands(commands: Commands) -> None:
@@ -21,17 +21,12 @@ def add_commands(commands: Commands) -> None:
         "--remote", action="store_true", help="on the services that `./just up` starts"
     )
     settings = train.add_argument_group("settings, which win over the recipe and the config")
-    for name, field in Recipe.model_fields.items():
-        settings.add_argument(
-            f"--{name.replace('_', '-')}", metavar="VALUE", help=field.description
-        )
+    add_record_options(settings, Recipe, defaults=False)
     train.set_defaults(run=_train)
 
 
 def _train(options: argparse.Namespace) -> Output:
-    flags = {name: getattr(options, name) for name in Recipe.model_fields}
-    changes = {name: value for name, value in flags.items() if value is not None}
-    recipe = load_recipe(options.recipe, options.config, **changes)
+    recipe = load_recipe(options.recipe, options.config, **record_values(options, Recipe))
     model, log = (_train_remotely if options.remote else _train_here)(recipe, Path(options.out))
     samples, seconds = log.rounds[-1].samples, log.seconds
     return Output(

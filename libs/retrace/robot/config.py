@@ -1,5 +1,6 @@
 """How one robot is wired."""
 
+import hashlib
 from typing import Literal
 
 from pydantic import Field
@@ -46,3 +47,8 @@ class RobotConfig(Record):
         """The command-line flags that give this."""
         changed = self.model_dump(exclude_defaults=True)
         return [f"--{name.replace('_', '-')}={value}" for name, value in changed.items()]
+
+
+def metrics_key(token: str) -> str:
+    """What Prometheus is given. It reads metrics, and cannot be turned back into the token."""
+    return hashlib.sha256(f"metrics {token}".encode()).hexdigest()[:32]

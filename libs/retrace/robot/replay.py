@@ -1,55 +1,77 @@
 """Running a navigator over a recording, open loop: what would it have said at each frame?"""
 
-from collections.abc import Sequence
+import base64
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from PIL import Image, ImageDraw, ImageFont
+from tqdm import tqdm
 
-from retrace.files import atomic_path
-from retrace.navigation.navigator import Navigator, State, Step
-from retrace.routes.recordings import FRAME_PERIOD_S, Source, read_frames
+from retrace.errors import RetraceError
+from retrace.geometry import Array
+from retrace.navigation.navigator import Navigator, Step
+from retrace.robot.drives import Drive, is_drive_log, read_log
+from retrace.routes import pictures
+from retrace.routes.recordings import Source, open_recording
 from retrace.routes.route import Route
 
-STATE_COLOURS = dict(
-    zip(State, ("#1a7f37", "#bf8700", "#8250df", "#cf222e", "#57606a", "#0969da"), strict=True)
-)
+ASKED = ("robot", "hfov_deg", "start_frame", "goal_frame", "reverse")
 
 
-def replay(
-    route: Route, recording: Source, *, progress: bool = False, **options: Any
-) -> list[Step]:
-    """Return one step for every frame. `options` are the Navigator's."""
-    navigator = Navigator(route, progress=progress, **options)
-    frames = read_frames(recording, progress=progress)
-    return [navigator.step(rgb, index * FRAME_PERIOD_S) for index, rgb in enumerate(frames)]
+class Moment(NamedTuple):
+    step: Step
+    time_s: float
+    rgb: Array | None  # None where a run missed a frame.
+    logged: dict[str, Any]  # What the run itself did, if this is a run log.
 
 
-def draw_replay(steps: Sequence[Step], taught_frames: int, path: Path) -> None:
-    """Plot the taught frame against the live one. A good replay is a rising green line."""
-    left, top, width, height = 70, 50, 800, 400
-    image = Image.new("RGB", (left + width + 30, top + height + 80), "white")
-    draw = ImageDraw.Draw(image)
-    draw.font = ImageFont.load_default(14)
-    draw.rectangle((left - 6, top - 6, left + width + 6, top + height + 6), outline="grey")
-    for index, step in enumerate(steps):
-        x, colour = left + width * index / max(1, len(steps) - 1), STATE_COLOURS[step.state]
-        draw.rectangle((x - 3, top + height + 12, x + 3, top + height + 26), colour)
-        if step.taught_frame is not None:
-            y = top + height * (1 - step.taught_frame / max(1, taught_frames - 1))
-            draw.ellipse((x - 2, y - 2, x + 2, y + 2), colour)
-    for column, (state, colour) in enumerate(STATE_COLOURS.items()):
-        draw.text((left + 230 + 100 * column, 15), state.value, colour)
-    labels = (
-        (10, 15, "taught frame", "la"),
-        (left - 12, top, str(taught_frames - 1), "rm"),
-        (left - 12, top + height, "0", "rm"),
-        (left - 12, top + height + 19, "state", "rm"),
-        (left, top + height + 35, "0", "ma"),
-        (left + width / 2, top + height + 45, "live frame", "ma"),
-        (left + width, top + height + 35, str(len(steps) - 1), "ma"),
-    )
-    for x, y, text, anchor in labels:
-        draw.text((x, y), text, "black", anchor=anchor)
-    with atomic_path(path) as scratch:
-        image.save(scratch, "PNG")
+class Replay:
+    """Iterate over it once. `options` are the Navigator's; a run log brings its own."""
+
+    def __init__(
+        self,
+        route: Route,
+        recording: Source,
+        *,
+        topic: str | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> None:
+        self.drive: Drive | None = None
+        if is_drive_log(recording):
+            self._records = read_log(Path(str(recording)))
+            kind, self.drive = next(self._records, ("", None))
+            if kind != "drive" or self.drive is None:
+                raise RetraceError(f"{recording} ends before its run began; choose another log")
+            options = {name: getattr(self.drive, name) for name in ASKED} | options
+            self._frames = self._logged_frames(progress)
+        else:
+            frames, hfov_deg = open_recording(recording, topic=topic, progress=progress)
+            options = {"hfov_deg": hfov_deg} | options
+            self._frames = ((rgb, time_s, {}) for rgb, time_s in frames)
+        self.navigator = Navigator(route, progress=progress, **options)
+
+    def __iter__(self) -> Iterator[Moment]:
+        for rgb, time_s, logged in self._frames:
+            if rgb is None:
+                step = self.navigator.miss(logged["reason"])
+            else:
+                step = self.navigator.step(rgb, time_s)
+            yield Moment(step, time_s, rgb, logged)
+
+    def _logged_frames(
+        self, progress: bool
+    ) -> Iterator[tuple[Array | None, float, dict[str, Any]]]:
+        rgb = None
+        for kind, values in tqdm(self._records, "messages", delay=1, disable=not progress):
+            if kind == "drive":
+                self.drive = values
+            elif kind == "camera":
+                rgb = pictures.decode(base64.b64decode(values["data"]))
+            elif kind == "step":
+                yield None if values["missed"] else rgb, values["time_s"], values
+
+
+def replay(route: Route, recording: Source, **options: Any) -> list[Step]:
+    """One step for every frame. `options` are the Navigator's, and `topic` for a bag."""
+    return [moment.step for moment in Replay(route, recording, **options) if moment.rgb is not None]

@@ -1,0 +1,1 @@
+"""The robot itself: the ROS 2 bridge, the console and the doctor."""
