@@ -54,6 +54,15 @@ test *args: setup
     mypy
     pytest --numprocesses 2 --dist loadfile "$@"
 
+# The robot's tests on JetPack 6's Python 3.10 and numpy 1.26; PYTHON_310 names that Python
+test-jetpack: setup
+    [ -d .venv/jetpack ] || ${PYTHON_310:-python3.10} -m venv .venv/jetpack
+    .venv/jetpack/bin/pip install --quiet numpy==1.26.4 --editable '.[robot,sim]' hypothesis playwright pytest-xdist
+    scripts/ros-wheels .venv/jetpack
+    .venv/jetpack/bin/pytest --numprocesses 2 --dist loadfile tests/test_routes.py tests/test_recordings.py \
+        tests/test_control.py tests/test_navigator.py tests/test_safety.py tests/test_drives.py \
+        tests/test_console.py tests/test_ros.py
+
 # Really build the CPU and robot images with buildah, and run them; needs root, and takes a while
 test-images: setup
     scripts/system-packages buildah debootstrap
@@ -63,6 +72,8 @@ test-images: setup
 setup: (install "dev")
     @command -v chromium chromium-browser google-chrome >/dev/null || scripts/system-packages chromium
     @scripts/system-packages --no-daemon redis-server prometheus
+    @scripts/system-packages iproute2 openssh-client
+    @scripts/ros-wheels .venv
     @# Two tests need these, and skip without them.
     @[ -d .venv/tools ] || ! command -v micromamba >/dev/null || micromamba create --quiet --yes --prefix .venv/tools --channel conda-forge docker-compose seaweedfs >&2
 

@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import onnx.parser
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -103,3 +104,23 @@ def test_a_policy_gets_the_inputs_and_state_that_its_bundle_declares(route, driv
     write_bundle(tmp_path / "b", shipped.manifest.model_copy(update=changes), files)
     *_, before, last = retrace.replay(route, drive.frames[:5], model=tmp_path / "b")
     assert last.waypoints - before.waypoints == pytest.approx(np.radians(110), abs=1e-5)
+
+
+def test_a_robot_asks_for_tensorrt_with_a_cache_and_reports_what_it_really_got(tmp_path, monkeypatch):
+    """There is no GPU here, so ONNX Runtime falls back to the CPU, as a broken install would."""
+    asked, session = [], onnxruntime.InferenceSession
+
+    def falling_back(graph, options, providers):
+        asked.append(providers)
+        return session(graph, options, ["CPUExecutionProvider"])
+
+    names = [f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU")]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: names)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", falling_back)
+    model = Model(engine_cache=tmp_path)
+    model.warm_up()
+    (first, options), *rest = asked[0]
+    assert [first, *rest] == names
+    assert options["trt_engine_cache_enable"]
+    assert options["trt_engine_cache_path"] == str(next(tmp_path.glob(f"{model.id}-*")))
+    assert model.provider == "CPUExecutionProvider"

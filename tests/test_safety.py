@@ -1,11 +1,14 @@
 import math
 import os
+import queue
 import random
 import signal
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -252,3 +255,18 @@ def test_a_lesson_under_way_is_saved_when_the_program_ends(drive, tmp_path):
     assert set(sent) == {STILL}
     with pytest.raises(RetraceError, match="already exists"):
         Driver(print, home=tmp_path).record("hall")
+
+
+def test_the_manuals_robot_without_ros_arrives(drive, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[1] / "docs" / "robot.md").read_text()
+    program, robot = manual.split("```python\n")[1].split("```")[0], LiveRobot(drive.frames[20:30])
+    frames = queue.Queue()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RETRACE_HOME", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "my_base", SimpleNamespace(set_velocity=robot.send))
+    monkeypatch.setattr("retrace.routes.usb.usb_frames", lambda _: iter(frames.get, None))
+    retrace.teach(drive.frames[:30]).save("kitchen.route")
+    with robot.filming(lambda *frame: frames.put(frame)):
+        exec(program, {})
+    assert capsys.readouterr().out.startswith("arrived")
+    assert len(program.splitlines()) <= 20

@@ -161,6 +161,6 @@ class _TrueLocaliser:
         self._progress = self._track.progress(self._robot.pose[None], self._progress)
         arc_m = self._progress[0] * SAMPLE_M
         keyframes = window(arcs_m[survey.source_indices], arc_m, model.manifest.window_m)
-        tokens = model.encode([rgb], survey.live_zoom)
+        tokens = survey.encode_live(rgb)
         sight = model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
         return Fix(int(np.abs(arcs_m - arc_m).argmin()), 1.0, self.length_m - arc_m, sight)

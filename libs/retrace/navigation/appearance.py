@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from retrace.geometry import Array
 
-SHIFT_COLUMNS, SHIFT_ROWS = 3, 1
+SHIFT_COLUMNS = 3
 STATISTICS_KEYFRAMES = 200
 CHUNK = 64
 _THREADS = ThreadpoolController()
@@ -27,7 +27,7 @@ def _one_thread() -> Iterator[None]:
 
 class Appearance:
     @_one_thread()
-    def __init__(self, keyframe_tokens: Array, grid: tuple[int, int]) -> None:
+    def __init__(self, keyframe_tokens: Array, grid: tuple[int, int], shift_rows: int = 1) -> None:
         self._tokens = keyframe_tokens
         sample = keyframe_tokens[:: 1 + len(keyframe_tokens) // STATISTICS_KEYFRAMES]
         self._mean = sample.mean(0, dtype=np.float32)
@@ -42,7 +42,7 @@ class Appearance:
             ]
         )
         self._across = _shifts(grid[0], SHIFT_COLUMNS, 0.7)
-        self._down = _shifts(grid[1], SHIFT_ROWS, 0.57)
+        self._down = _shifts(grid[1], shift_rows, 0.57)
 
     @_one_thread()
     def scores(self, tokens: Array, keyframes: Array) -> Array:

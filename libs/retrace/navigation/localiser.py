@@ -13,14 +13,15 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.geometry import Array, relative, wrap
+from retrace.geometry import Array, arc_of, relative, wrap
 from retrace.navigation.appearance import Appearance
 from retrace.navigation.camera import is_blank, small_grey
 from retrace.navigation.model import Scan, Sight, window
 from retrace.navigation.reckoning import Reckoner
 from retrace.navigation.survey import ARC_SCALE, Survey
 from retrace.navigation.trust import JUMP_M, KEEP_BAR, Trust, weigh_evidence
-from retrace.routes.recordings import FRAME_PERIOD_S
+import os
+X = lambda k, d: float(os.environ.get(k, d))
 
 BIN_M = 0.04
 MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
@@ -28,6 +29,7 @@ BAND_M, BAND_KEYFRAMES = 1.0, 5  # Each way, whichever is longer.
 SCORED_IN_BAND, SCORED_ON_ROUTE = 16, 1000
 APPEARANCE_POWER = 5.0
 PATH_STEP_M, PATH_POSES = 0.1, 20
+PHONE_ALLOWANCE = 1.5  # Of evidence: from another height, nothing matches well.
 STRAYED_M = 1.6
 MAX_SPREAD_M = 0.5
 
@@ -82,25 +84,26 @@ class Localiser:
         start_m, self._goal_m = survey.arc_of_frame(start), survey.arc_of_frame(goal)
         self.length_m, self.reverse = abs(self._goal_m - start_m), reverse
         self._survey, self._model, self._onward = survey, survey.model, -1 if reverse else 1
-        self._appearance = Appearance(survey.tokens, survey.model.manifest.token_grid)
+        self._appearance = Appearance(survey.tokens, survey.model.manifest.token_grid, 1 + survey.by_phone)
         self._bins_m = np.arange(-MARGIN_M, survey.arcs_m[-1] + MARGIN_M, BIN_M)
         self._hint_m = self._arc_m = start_m  # The hint is where it should start, or last was.
         self._first_bin, self._belief = 0, self._prior()
         self._trust, self._reckoner = Trust(), Reckoner()
         self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
-        self._ticks = 0
+        self._ticks, self._aside = 0, False
+        self._swept_rad = math.pi * reverse  # Turned since it last knew its place.
 
     def update(self, rgb: Array, motion: Motion) -> Fix:
         survey, trust, before_m = self._survey, self._trust, self._arc_m
         if motion.interrupted:
             trust.drop()
-        moved_m = self._reckon(motion.moved)
-        aside, blank = motion.aside and trust.held, is_blank(small_grey(rgb))
+        aside = self._aside = motion.aside and trust.held
+        moved_m, blank = self._reckon(motion.moved), is_blank(small_grey(rgb))
         if blank and not aside and not self._expects_blank():
             return Fix(self._guess(), 0.0)
 
         self._ticks += 1
-        tokens = self._model.encode([rgb], survey.live_zoom)
+        tokens = survey.encode_live(rgb)
         self._predict(moved_m, sure=aside)
         scored = self._keyframes_to_score()
         scores = np.maximum(self._appearance.scores(tokens[0], scored), 0.02)
@@ -110,28 +113,33 @@ class Localiser:
         offsets_m = self._onward * np.array(self._model.manifest.window_m)
         keyframes = window(survey.arcs_m, self._arc_m, offsets_m)
         sight = self._model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
-        near_logit = float(sight.near_logits.max())
+        near_logit, seen = float(sight.near_logits.max()), _unbiased(sight)
         turned_rad = wrap(survey.poses[keyframes, 2] - self._reckoner.pose[2])
-        facing = not aside or np.abs(turned_rad).min() < min(1.0, 0.6 * survey.hfov_rad[0])
+        facing = not aside or np.abs(turned_rad).min() < min(X("FACE", 0.6), 0.6 * survey.hfov_rad[0])
         if facing:
-            self._weigh(self._matcher_likelihood(sight, keyframes, near_logit))
+            self._weigh(self._matcher_likelihood(seen, keyframes, near_logit))
 
         nearby = np.abs(survey.arcs_m[scored] - self._arc_m)
         score = float(scores[nearby <= max(0.5, nearby.min() + 0.3)].max())
         evidence = weigh_evidence(near_logit, score, float(survey.arcs_m[-1]))
+        evidence += PHONE_ALLOWANCE * survey.by_phone
         if blank or (aside and (evidence < KEEP_BAR or not facing)):
             evidence = KEEP_BAR  # It says nothing either way.
         advance_m, was_held = self._arc_m - before_m, trust.held
         self._learn_slip(advance_m, moved_m)
-        trust.add(evidence, advance_m, motion.dt_s, hinted=abs(self._arc_m - self._hint_m) < 1.5)
+        # A sweep shows it many views, of which one will always look a little like the hint.
+        self._swept_rad += motion.moved[2]
+        hinted = abs(self._arc_m - self._hint_m) < 1.5 and not 0.7 < abs(self._swept_rad) < 5.5
+        trust.add(evidence, advance_m, motion.dt_s, hinted=hinted)
         if trust.held:
-            self._hint_m = self._arc_m
+            self._hint_m, self._swept_rad = self._arc_m, 0.0
         if not was_held or math.dist(self._reckoner.pose[:2], self._pose_here()[:2]) > STRAYED_M:
             self._reckoner.forget(self._pose_here())
         spreads = sight.spreads[0] * (1 + np.exp(-sight.near_logits[0, :, None].clip(-6) / 2))
         if facing:
-            weight = min(1.0, motion.dt_s / FRAME_PERIOD_S)
-            self._reckoner.see(survey.poses[keyframes], sight.poses[0], spreads, weight)
+            # The error belongs to the view, so a view that has hardly changed says little more.
+            weight = min(1.0, float(arc_of(motion.moved)) / 0.075 + motion.dt_s)
+            self._reckoner.see(survey.poses[keyframes], seen.poses[0], spreads, weight)
         self.debug = (
             near_logit,
             score,
@@ -141,13 +149,15 @@ class Localiser:
             self._reckoner.spread_m,
         )
 
-        remaining_m = self._onward * (self._goal_m - self._arc_m) / min(self._reckoner.scale, 1.0)
+        abreast_m = self._abreast_m(self._reckoner.pose)
+        here_m = X("EK", 1) * abreast_m + (1 - X("EK", 1)) * self._arc_m
+        remaining_m = self._onward * (self._goal_m - here_m) / min(self._reckoner.scale, 1.0)
         fix = Fix(self._guess(), trust.confidence, remaining_m)
         if not trust.may_drive or (aside and self._reckoner.spread_m > MAX_SPREAD_M):
             heading_rad = wrap(self._pose_here()[2] - self._reckoner.pose[2]) * trust.plausible
             return replace(fix, heading_rad=float(heading_rad))
         doubt_m = float((spreads * ARC_SCALE)[:, 1:].sum(1).min())
-        guide = Guide(self._path(), doubt_m, self._look_out(rgb, sight, comparable=facing))
+        guide = Guide(self._path(abreast_m), doubt_m, self._look_out(rgb, sight, comparable=facing))
         return replace(fix, sight=sight, guide=guide)
 
     def _pose_here(self) -> Array:
@@ -165,18 +175,18 @@ class Localiser:
         """The arc of the nearest place on this stretch. Heading tells a turn's stages apart."""
         arcs_m = self._arc_m + np.linspace(-0.6, 0.6, 121)
         offsets = relative(self._survey.poses_at(arcs_m), pose)
-        offsets[:, 2] = 0.3 * np.sin(offsets[:, 2])  # The same whichever way it faces.
+        offsets[:, 2] *= 0.0 if self._aside else 0.3
         return float(arcs_m[((offsets**2).sum(1) + 0.02 * (arcs_m - self._arc_m) ** 2).argmin()])
 
-    def _path(self) -> Array:
+    def _path(self, abreast_m: float) -> Array:
         pose, scale = self._reckoner.pose, self._reckoner.scale
-        arcs_m = self._abreast_m(pose) + self._onward * scale * PATH_STEP_M * np.arange(PATH_POSES)
+        arcs_m = abreast_m + self._onward * scale * PATH_STEP_M * np.arange(PATH_POSES)
         arcs_m = (np.maximum if self.reverse else np.minimum)(arcs_m, self._goal_m)
         return relative(pose, self._survey.poses_at(arcs_m)) / (scale, scale, 1)
 
     def _look_out(self, rgb: Array, sight: Sight, *, comparable: bool) -> Scan | None:
         survey = self._survey
-        if survey.live_zoom < 1.25:
+        if not survey.by_phone:
             likeness = sight.likeness if comparable else None
             return self._model.look_out(sight.tokens, sight.hfov_rad, likeness)
         # The matcher saw only the middle of the picture, and what may be hit is at its sides.
@@ -259,6 +269,13 @@ class Localiser:
             self._slip_m += 0.25 * (advance_m - moved_m - self._slip_m)
         else:
             self._slip_m = 0.0
+
+
+def _unbiased(sight: Sight) -> Sight:
+    """An unsure matcher falls back on its training, where keyframes were mostly straight ahead."""
+    poses = sight.poses / (1, X("YS", 0.7), 1)
+    poses[..., 0] -= min(0.15, X("XB", 0.5) * sight.spreads[..., 0].min())
+    return sight._replace(poses=poses)
 
 
 def _checked_frame(name: str, frame: int | None, default: int, first: int, last: int) -> int:

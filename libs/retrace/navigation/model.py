@@ -88,17 +88,20 @@ class Model:
         bundle = Bundle(model)
         return _cached_model(bundle.folder, bundle.id)
 
-    def encode(self, pictures: Sequence[Array], zoom: float = 1.0) -> Array:
-        """Tokens (B, N, C), int8, of each picture's middle 16:9. `zoom` narrows the view."""
+    def encode(self, pictures: Sequence[Array], zoom: float = 1.0, lift: float = 0.0) -> Array:
+        """Tokens (B, N, C), int8, of each picture's middle 16:9.
+
+        `zoom` narrows that view, and `lift` raises it by a share of its height, where there is room.
+        """
         views = []
         for rgb in pictures:
             height, width = rgb.shape[:2]
             left = round(width * (1 - 1 / zoom) / 2)
             top = max(0, round((height - width / zoom / VIEW_ASPECT) / 2))
             left, top = min(left, width // 2 - 1), min(top, height // 2 - 1)
-            views.append(
-                resized(rgb[top : height - top, left : width - left], *self.manifest.picture_px)
-            )
+            up = min(top, round(lift * (height - 2 * top)))
+            view = rgb[top - up : height - top - up, left : width - left]
+            views.append(resized(view, *self.manifest.picture_px))
         # One at a time, or each picture's 8-bit scales would depend on the others.
         return np.concatenate([self._encoder(pictures=view[None])["tokens"] for view in views])
 

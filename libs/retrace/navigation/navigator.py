@@ -25,7 +25,7 @@ COMMAND_TTL_S = 0.5  # Outlasts one dropped frame at 4 Hz, but not two.
 MAX_TICK_S = 1.0  # After a longer gap the base has timed out, and stopped by itself.
 CLOCK_RESET_S = 5.0  # A time this far back is a clock that was set, and not an old frame.
 INTERRUPTED_S = 0.6  # Blind for longer, it finds its place again before it moves.
-WAIT_BEFORE_SEARCH_S = 0.75
+WAIT_BEFORE_SEARCH_S = 1.0
 SEARCH_YAW_RATE_RAD_S = 0.6
 
 
@@ -167,7 +167,7 @@ class Navigator:
 
 
 class _Search:
-    """Stand for a moment, as the view may clear. Then turn round once, and then give up."""
+    """Face the likeliest way for a moment, as the view may clear. Then turn once, and give up."""
 
     def __init__(self, robot: RobotProfile) -> None:
         self._yaw_rate = min(SEARCH_YAW_RATE_RAD_S, robot.max_yaw_rate_rad_s)
@@ -175,16 +175,16 @@ class _Search:
         self._turning = False
 
     def yaw_rate(self, dt_s: float, heading_rad: float) -> float | None:
-        """It sets off toward `heading_rad`, where the route is thought to face."""
-        if heading_rad and not self._turning:
-            self._yaw_rate = math.copysign(self._yaw_rate, heading_rad)
+        """`heading_rad` is the way that the route is thought to face."""
         self._waited_s += dt_s
         self._turned_rad += self._turning * abs(self._yaw_rate) * dt_s
-        self._turning = self._waited_s > WAIT_BEFORE_SEARCH_S
         if self._turned_rad >= 2 * math.pi:
             self._turning = False
             return None
-        return self._yaw_rate if self._turning else 0.0
+        if heading_rad and not self._turning:
+            self._yaw_rate = math.copysign(self._yaw_rate, heading_rad)
+        self._turning = self._waited_s > WAIT_BEFORE_SEARCH_S
+        return self._yaw_rate * (1.0 if self._turning else min(1.0, 3 * abs(heading_rad)))
 
     def note_driving(self, distance_m: float, yaw_rate_rad_s: float) -> None:
         """Only driving on earns another look round, so that glimpses cannot keep it spinning."""

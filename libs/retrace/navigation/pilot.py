@@ -22,9 +22,10 @@ X = lambda k, d: float(os.environ.get(k, d))
 
 MARGIN_M = 0.06  # Something new that leaves less room than this beside the route is in the way.
 STOP_SHORT_M = 0.8
-WAIT_S = 3.0  # A person has mostly walked on by then.
+# What was there from afar is likely to stay. What turns up closer has moved, and may move again.
+FROM_AFAR_M, WAIT_S, WAIT_FOR_MOVER_S = 1.3, 3.0, 10.0
 HOP_M = X("HOP", 0.9)  # How far it drives home between looks back.
-_SHIFTS_M = np.linspace(-0.2, 0.2, 9)
+_SHIFTS_M = np.stack(np.meshgrid(*[np.linspace(-0.25, 0.25, 11)] * 2), -1).reshape(-1, 2)
 _PURSUIT = Pursuit()
 
 
@@ -39,7 +40,8 @@ class Pilot:
     def __init__(self, robot: RobotProfile, *, reverse: bool) -> None:
         self._robot, self._surroundings = robot, Surroundings()
         self._homing = _Homing() if reverse else None
-        self._detouring, self._waited_s, self._shift_m = False, 0.0, 0.0
+        self._detouring, self._waited_s, self._first_seen_m = False, 0.0, 0.0
+        self._shift_m: Array = np.zeros(2)
 
     @property
     def aside(self) -> bool:
@@ -62,9 +64,13 @@ class Pilot:
 
         room_m = self._surroundings.room_m(path, new=True) - self._robot.radius_m
         in_the_way = np.flatnonzero(room_m < MARGIN_M)
+        if len(in_the_way):
+            self._first_seen_m = max(self._first_seen_m, in_the_way[0] * PATH_STEP_M)
+        else:
+            self._first_seen_m -= math.hypot(*moved[:2]) * (self._first_seen_m > 0)
         if len(in_the_way) and in_the_way[0] * PATH_STEP_M <= STOP_SHORT_M and not self._detouring:
             self._waited_s += dt_s
-            if self._waited_s < WAIT_S:
+            if self._waited_s < (WAIT_S if self._first_seen_m >= FROM_AFAR_M else WAIT_FOR_MOVER_S):
                 return Plan(None, "something new is in the way; waiting for it to move")
             self._detouring = True
         elif self._detouring:
@@ -89,19 +95,19 @@ class Pilot:
 
     def _keep_clear(self, proposed: Array, path: Array, guide: Guide) -> Array:
         """The place on the route is never exact, so ease away from what it seems about to graze."""
-        left = np.column_stack([-np.sin(path[:, 2]), np.cos(path[:, 2])])
-        shifted_m = path[1:8, :2] + _SHIFTS_M[:, None, None] * left[1:8]
-        room_m = self._surroundings.room_m(shifted_m) - self._robot.radius_m
+        room_m = self._surroundings.room_m(path[:8, :2] + _SHIFTS_M[:, None]) - self._robot.radius_m
         grazing = (np.maximum(X("ROOM", 0.2) - room_m, 0) ** 2).mean(1)
-        best_m = _SHIFTS_M[(grazing + X("STIFF", 0.15) * _SHIFTS_M**2).argmin()]
+        stiffness = X("STIFF", 0.15) * min(1.0, (0.05 / guide.doubt_m) ** X("POW", 1))
+        best_m = _SHIFTS_M[(grazing + stiffness * (_SHIFTS_M**2).sum(1)).argmin()]
         self._shift_m += 0.5 * (best_m - self._shift_m)
-        shift_m = self._shift_m * min(1.0, np.hypot(*(path[6] - path[0])[:2]) / 0.5) ** 2
-        track = Track(path + np.column_stack([shift_m * left, np.zeros(len(path))]))
-        tracked = _holding(*_PURSUIT.twists(track, np.zeros((1, 3)), np.zeros(1, int))[0])
+        shift_m = self._shift_m * min(1.0, np.hypot(*(path[-1] - path[0])[:2]) / 0.5) ** 2
+        track = Track(path + np.append(shift_m, 0))
+        abreast = track.progress(np.zeros((1, 3)), np.zeros(1, int))
+        tracked = _holding(*_PURSUIT.twists(track, np.zeros((1, 3)), abreast)[0])
         if self._homing:
             return tracked
         share = np.clip(
-            X("B0", 0.0) + (guide.doubt_m - X("D0", 0.06)) / X("D1", 0.1) + abs(shift_m) / 0.1,
+            X("B0", 0.0) + (guide.doubt_m - X("D0", 0.06)) / X("D1", 0.1) + np.hypot(*shift_m) / 0.1,
             0,
             X("BMAX", 1),
         )
@@ -123,8 +129,8 @@ class _Homing:
         self._turned_rad += moved[2]
         left_m = float(np.hypot(*guide.path[-1, :2]))
         if not self._looking:
-            done = self._driven_m > HOP_M or (left_m < 0.3 and guide.path[-1, 0] < 0.05)
-            self._looking, self._looked_s = done, 0.0
+            there = left_m < 0.3 and guide.path[-1, 0] < 0.05 and abs(guide.path[0, 2]) > 2.3
+            self._looking, self._looked_s = self._driven_m > HOP_M or there, 0.0
         if not self._looking:
             return None
         heading = float(guide.path[0, 2])
@@ -132,7 +138,7 @@ class _Homing:
             heading -= math.copysign(2 * math.pi, heading)
         self._looked_s += dt_s * (abs(heading) < 0.3)
         self.aside = abs(heading) > 0.3
-        if self._looked_s > X("LOOK", 0.6) and left_m > 0.12:
+        if self._looked_s > X("LOOK", 0.6) and (left_m > 0.3 or guide.path[-1, 0] < -0.1):
             self._looking, self.aside, self._driven_m, self._turned_rad = False, True, 0.0, 0.0
             return None
         return float(np.clip(2.4 * heading, -0.9, 0.9))

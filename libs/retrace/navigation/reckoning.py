@@ -21,7 +21,7 @@ class Reckoner:
         self.pose = np.zeros(3)
         # Chain metres for each metre driven. A wide, bare space makes steps look far too short.
         self.scale = 1.0
-        self._covariance = np.diag([1e4, 1e4, 1e4, 0.2**2])
+        self._covariance = np.diag([1, 1, 1, 0.2**2])
         self._turn_rad = 0.0
 
     @property
@@ -61,4 +61,5 @@ class Reckoner:
         change = gain @ error
         self.pose = self.pose + change[:3]
         self.scale = float(np.clip(self.scale + change[3], *SCALE_LIMITS))
-        self._covariance -= gain @ shared.T
+        covariance = self._covariance - gain @ shared.T
+        self._covariance = (covariance + covariance.T) / 2  # Rounding would grow, and make it negative.

@@ -13,6 +13,7 @@ from retrace.routes.route import Route
 
 STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
+PHONE_LIFT = 0.17
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
 
@@ -34,6 +35,8 @@ class Survey:
             math.tan(math.radians(h) / 2) / math.tan(math.radians(min(live, taught)) / 2)
             for h in (live, taught)
         )
+        # A much narrower teacher was most likely a phone, held higher than a robot's camera.
+        self.by_phone = self.live_zoom > 1.25
         self.source_indices = np.array(route.source_indices)
         self.blank = np.empty(len(route), bool)  # Or all but blank.
         for start in tqdm(
@@ -48,6 +51,9 @@ class Survey:
             self.tokens[start : start + BATCH] = tokens
             self.blank[start : start + BATCH] = [is_blank(small_grey(p), 3) for p in pictures]
         self._lay_out(*self._steps(model))
+
+    def encode_live(self, rgb: Array) -> Array:
+        return self.model.encode([rgb], self.live_zoom, PHONE_LIFT * self.by_phone)
 
     def positions_m(self, sight: Sight, keyframes: Array) -> tuple[Array, Array]:
         """Where each matched keyframe puts the robot along the route, and the spread of that."""
