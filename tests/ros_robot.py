@@ -137,11 +137,11 @@ def stops(node):
     daemon = start("robot", "--namespace", "/tb4", "--camera", "cam/image_raw/compressed")
     robot.until(
         lambda: (
-            robot.told.get("message") == "idle; nothing subscribes to /tb4/cmd_vel as TwistStamped"
+            "nothing subscribes to /tb4/cmd_vel as TwistStamped" in robot.told.get("message", "")
         )
     )
     robot.start_base(Twist)  # The other type.
-    robot.until(lambda: robot.told["message"] == "idle")
+    robot.until(lambda: robot.told["message"] == "idle; an outside stop signal holds it")
 
     go.publish(String(data="hall"))
     robot.until(lambda: robot.told["state"] == "paused" and len(robot.commands) > 20)

@@ -14,6 +14,7 @@ from retrace.models.export import save_bundle
 from retrace.models.matcher import Network
 from retrace.navigation import bundle as bundles
 from retrace.navigation.bundle import Bundle, write_bundle
+from retrace.navigation.model import _Graph
 
 
 @pytest.fixture
@@ -38,10 +39,16 @@ def test_onnx_runtime_agrees_with_torch(tmp_path, rng):
     # Ninety rows make a 16:9 picture, which the runtime stretches to 96.
     pictures[:] = pictures[:, :1]
     tokens = model.encode(pictures[:, :90])
+    for_gpus = _Graph(bundle, "encoder.onnx", bundle.encoder_weights(), ["CPUExecutionProvider"])
     sight = model.match(tokens[:1], tokens[None, 1:], hfov_rad)
     with torch.no_grad():
-        assert np.abs(encoder(torch.from_numpy(pictures)).numpy() - tokens).max() <= 1
-        poses, _, _, features = network.matcher(*map(torch.from_numpy, sight[:3]))
+        exact = encoder(torch.from_numpy(pictures)).numpy().astype(float)
+        assert np.abs(exact - for_gpus(pictures=pictures)["tokens"]).max() <= 1
+        assert 0.01 < np.linalg.norm(exact - tokens) / np.linalg.norm(exact) < 0.2  # In 8 bits.
+        poses, _, _, features, likeness = network.matcher(*map(torch.from_numpy, sight[:3]))
+        ranges, _ = network.lookout(torch.from_numpy(tokens[:1]), torch.tensor([1.5]), likeness)
+        scan = model.look_out(tokens[:1], hfov_rad, sight.likeness)
+        assert scan.ranges == pytest.approx(ranges[0].numpy(), abs=1e-4)
         assert sight.poses == pytest.approx(poses.numpy(), abs=1e-4)
         assert model.steer(sight, {})[0] == pytest.approx(
             network.policy(features).numpy(), abs=1e-4
@@ -54,7 +61,7 @@ def test_the_shipped_model_holds_only_our_own_weights():
         safetensors.torch.load(bundle.read("weights.safetensors")).keys()
         == Network().state_dict().keys()
     )
-    assert sum(file.stat().st_size for file in bundle.folder.iterdir()) < 3e6
+    assert sum(file.stat().st_size for file in bundle.folder.iterdir()) < 5e6
 
 
 def test_an_export_needs_no_network(cli, no_hub, drive, tmp_path):

@@ -109,6 +109,14 @@ def test_a_run_that_stands_for_a_minute_gives_up(route, tmp_path):
         assert run.ending == ending
 
 
+def test_a_run_that_was_held_up_for_a_minute_does_not_set_off_again(route, drive, tmp_path):
+    run = Run(route, "hall", Model.shared())
+    run.begin(tmp_path, 10**9)
+    for index, now_s in enumerate((0, 0.25, 0.5, 70)):
+        run.see(logged_jpeg(drive.frames[index]), now_s, now_s)
+    assert run.ending == ("no_camera", "the program was held up")
+
+
 @pytest.mark.parametrize("minutes", [5, pytest.param(480, marks=pytest.mark.soak)])
 def test_a_long_run_has_flat_memory_and_keeps_to_its_disk_budget(minutes, route, drive, tmp_path):
     """One run at 4 Hz, carried back to the start each time that it nears the goal."""

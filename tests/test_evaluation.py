@@ -8,8 +8,9 @@ import pytest
 from retrace import State, Step
 from retrace.evaluation.metrics import summarise
 from retrace.evaluation.report import write_report
+from retrace.evaluation.robot import SimulatedRobot
 from retrace.evaluation.suite import evaluate
-from retrace.evaluation.trial import Rules, SimulatedRobot, Trial, run_trial
+from retrace.evaluation.trial import Rules, Trial, run_trial
 
 
 @pytest.fixture(scope="module")

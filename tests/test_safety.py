@@ -57,6 +57,7 @@ def fault_sequence(seed):
             assert abs(sent[0]) <= robot.max_speed_m_s, seed
             assert abs(sent[1]) <= robot.max_yaw_rate_rad_s, seed
             assert abs(sent[0] - before[0]) <= robot.max_acceleration_m_s2 * PERIOD_S + 1e-9, seed
+            assert abs(sent[1] - before[1]) <= robot.max_yaw_acceleration_rad_s2 * PERIOD_S + 1e-9, seed
         assert sent is not None or not is_open, seed
         before = sent or STILL
     return moving
@@ -100,7 +101,7 @@ def test_a_clock_that_is_set_back_costs_one_frame_and_a_stray_frame_hides_no_del
 
 
 @pytest.mark.parametrize("at", [30, -3])
-@pytest.mark.parametrize("fault", ["frozen", "frozen with grain", "black", "white", "noise"])
+@pytest.mark.parametrize("fault", ["frozen", "frozen with grain", "black", "white", "green", "noise"])
 def test_a_dead_picture_gives_zero_within_a_second_and_never_arrives(fault, at, route, drive, rng):
     last = drive.frames[at - 1]
     picture = {
@@ -108,6 +109,7 @@ def test_a_dead_picture_gives_zero_within_a_second_and_never_arrives(fault, at, 
         "frozen with grain": lambda: (last + rng.normal(0, 2, last.shape)).clip(0, 255),
         "black": lambda: 0 * last,
         "white": lambda: 0 * last + 255,
+        "green": lambda: 0 * last + (0, 135, 0),
         "noise": lambda: rng.integers(0, 256, last.shape),
     }[fault]
     steps = retrace.replay(
@@ -211,6 +213,20 @@ def test_after_a_bump_it_falls_silent_and_waits_for_a_new_go(driving, route, tmp
     assert (after_reboot.active, "bump" in after_reboot.reason) == (False, True)
     driver.go(route)
     eventually(robot.is_moving)
+
+
+def test_a_go_that_a_stop_overtook_is_refused(route, tmp_path):
+    driver = Driver(print, home=tmp_path)
+    decided_at = driver.stops
+    driver.override("someone took the joystick")
+    with pytest.raises(RetraceError, match="stopped since"):
+        driver.go(route, stops=decided_at)
+
+
+def test_noise_is_known_for_noise_before_it_is_shrunk(driving, rng):
+    driver, robot = driving
+    robot.camera_works, noise = False, rng.normal(128, 25, (720, 1280, 3)).astype(np.uint8)
+    eventually(lambda: driver.see(noise) or driver.status.reason == "the picture is noise")
 
 
 def test_a_stop_while_the_route_loads_is_not_forgotten(route, tmp_path, monkeypatch):

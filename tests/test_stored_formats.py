@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import retrace
@@ -25,6 +26,8 @@ def test_a_shard_opens_whole():
     assert (len(episode.taught.jpegs), len(episode.repeat.jpegs)) == (2, 2)
     assert episode.waypoints.shape == (2, 5, 3)
     assert episode.repeat.camera.width_px == 256
+    assert episode.repeat.mounts[1, 0] == pytest.approx(episode.repeat.camera.height_m)
+    assert np.isnan(episode.repeat.ranges_m).all()  # Which training passes over.
 
 
 def test_a_run_log_opens_whole():

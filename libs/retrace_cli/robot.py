@@ -47,7 +47,7 @@ def _repeat(options: argparse.Namespace) -> Output:
     with station(config) as (driver, bridge), suppress(KeyboardInterrupt, SystemExit):
         bridge.wait_for_camera()
         name = os.path.splitext(os.path.basename(options.route))[0]
-        driver.go(route, name=name, reverse=bool(options.reverse), **errand)
+        driver.go(route, name=name, stops=0, reverse=bool(options.reverse), **errand)
         _narrate(driver, until_idle=True)
     status = driver.status
     state, reason = status.state, status.reason
@@ -77,10 +77,10 @@ def _doctor(options: argparse.Namespace) -> Output:
     from retrace_services.robot.doctor import examine
 
     route = Route.load(options.route) if options.route else None
-    checks = list(examine(_config(options), route, needs_ros="camera" in options))
+    checks = list(examine(_config(options), route, needs_ros="camera" in options or bool(route)))
     marks = {True: "ok", False: "FAILED", None: "skipped"}
     lines = table((marks[check.ok], check.name, check.detail) for check in checks).splitlines()
-    lines += [f"\nFix {check.name}: {check.fix}" for check in checks if check.ok is False]
+    lines += [f"\nFix {check.name}: {check.fix}" for check in checks if check.fix and not check.ok]
     ok = all(check.ok is not False for check in checks)
     values = {"ok": ok, "checks": [check._asdict() for check in checks]}
     return Output(values, "\n".join(lines), code=int(not ok))

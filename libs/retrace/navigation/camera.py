@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from retrace.geometry import Array
+from retrace.geometry import Array, arc_of
 from retrace.routes.pictures import resized
 
 GREY_PX = (64, 36)
@@ -25,32 +25,33 @@ def is_blank(grey: Array, margin: float = 1.0) -> bool:
 
 class CameraCheck:
     def __init__(self) -> None:
-        self.blank = False  # The last picture showed nothing, as a plain wall close up does.
         self._level = 0.0  # Of the last picture that showed something.
+        self._turned_to_wall = False
         self._sample: Array = np.zeros(0)
         self._anchor: Array = np.zeros(0)
         self._repeated, self._stalled = np.zeros(2), np.zeros(2)  # Seconds, and commanded arc.
 
-    def fault(self, rgb: Array, moved_m: float, dt_s: float) -> str:
-        """What is wrong with the picture, or "". `moved_m` is the arc commanded since the last."""
-        stride = max(1, rgb.shape[1] // 80)
-        sample, grey = rgb[::stride, ::stride, 1].astype(np.int16), small_grey(rgb)
-        repeated, self._sample = np.array_equal(sample, self._sample), sample
-        self.blank, level = is_blank(grey), float(grey.mean())
-        if _is_noise(sample):
+    def fault(self, rgb: Array, moved: Array, dt_s: float) -> str:
+        """What is wrong with the picture, or "". `moved` is the pose commanded since the last."""
+        if is_noise(rgb):
             return "the picture is noise"
-        if self.blank:
-            usual = 0.4 * self._level < level < 2.5 * self._level
-            if 25 < level < 230 or (usual and 5 < level < 250):
-                return ""
-            return f"the picture is {'black' if level < 128 else 'white'}"
-        self._level = level
-
-        motion = (dt_s * (moved_m > 0), moved_m)
+        sample, grey, moved_m = _sampled(rgb), small_grey(rgb), float(arc_of(moved))
+        motion, level = (dt_s * (moved_m > 0), moved_m), float(grey.mean())
+        repeated, self._sample = np.array_equal(sample, self._sample), sample
         self._repeated = (self._repeated + motion) * repeated
-        self._stalled += motion
-        if not self._anchor.size or _shift_px(self._anchor, grey) > STALLED_SHIFT_PX:
-            self._anchor, self._stalled = grey, np.zeros(2)
+        if is_blank(grey):  # As a dead camera is, but so is a plain wall close up.
+            usual = 0.4 * self._level < level < 2.5 * self._level
+            if not (25 < level < 230 or (usual and 5 < level < 250)):
+                return f"the picture is {'black' if level < 128 else 'white'}"
+            if self._turned_to_wall:
+                return ""
+            if repeated:  # No working sensor is that even, twice.
+                return "the picture is frozen"
+        else:
+            self._level, self._turned_to_wall = level, abs(moved[2]) > 0.05
+            self._stalled += motion
+            if not self._anchor.size or _shift_px(self._anchor, grey) > STALLED_SHIFT_PX:
+                self._anchor, self._stalled = grey, np.zeros(2)
         if (self._repeated >= (FROZEN_S, REPEATED_M)).all():
             return "the picture is frozen"
         if (self._stalled >= (FROZEN_S, STALLED_M)).all():
@@ -58,11 +59,17 @@ class CameraCheck:
         return ""
 
 
-def _is_noise(sample: Array) -> bool:
+def is_noise(rgb: Array) -> bool:
     """In noise, neighbouring pixels differ as much as any two."""
+    sample = _sampled(rgb)
     deviation = np.abs(sample - sample.mean()).mean()
     neighbours = min(np.abs(np.diff(sample, axis=axis)).mean() for axis in (0, 1))
     return bool(deviation > 8 and neighbours > 1.15 * deviation)
+
+
+def _sampled(rgb: Array) -> Array:
+    stride = max(1, rgb.shape[1] // 80)
+    return rgb[::stride, ::stride, 1].astype(np.int16)
 
 
 def _shift_px(before: Array, after: Array) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from retrace.errors import RetraceError
 from retrace.files import PathLike
-from retrace.geometry import Array, advance, arc_of, compose
+from retrace.geometry import Array, advance, compose
 from retrace.navigation.camera import CameraCheck
 from retrace.navigation.control import WAYPOINTS, RobotProfile, Twist, follow, robot_profile
 from retrace.navigation.goal import Goal
@@ -21,7 +21,7 @@ from retrace.routes import pictures
 from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import Route
 
-COMMAND_TTL_S = 0.5  # Outlasts one dropped frame at 4 Hz, but not two.
+COMMAND_TTL_S = 0.5  # From the capture of its picture.
 MAX_TICK_S = 1.0  # After a longer gap the base has timed out, and stopped by itself.
 CLOCK_RESET_S = 5.0  # A time this far back is a clock that was set, and not an old frame.
 INTERRUPTED_S = 0.6  # Blind for longer, it finds its place again before it moves.
@@ -121,12 +121,12 @@ class Navigator:
             self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0, reason=reason)
         return self._last
 
-    def _hold_last_command(self, dt_s: float) -> float:
+    def _hold_last_command(self, dt_s: float) -> Array:
         moved = advance(
             np.zeros(3), np.array([self._last.speed_m_s, self._last.yaw_rate_rad_s]), dt_s
         )
         self._moved = compose(self._moved, moved)
-        return float(arc_of(moved))
+        return moved
 
     def _decide(self, fix: Fix, motion: Motion) -> Step:
         step, dt_s = Step(State.FOLLOWING, fix.taught_frame, fix.confidence), motion.dt_s

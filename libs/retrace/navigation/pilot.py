@@ -62,7 +62,7 @@ class Pilot:
                 return Plan(_holding(0.0, turn), "looking back at the route")
             path = path + np.array([0, 0, math.pi])
 
-        room_m = self._surroundings.room_m(path, new=True) - self._robot.radius_m
+        room_m = self._surroundings.room_m(path) - self._robot.radius_m
         in_the_way = np.flatnonzero(room_m < MARGIN_M)
         if len(in_the_way):
             self._first_seen_m = max(self._first_seen_m, in_the_way[0] * PATH_STEP_M)
@@ -95,9 +95,8 @@ class Pilot:
 
     def _keep_clear(self, proposed: Array, path: Array, guide: Guide) -> Array:
         """The place on the route is never exact, so ease away from what it seems about to graze."""
-        room_m = self._surroundings.room_m(path[:8, :2] + _SHIFTS_M[:, None]) - self._robot.radius_m
-        grazing = (np.maximum(X("ROOM", 0.2) - room_m, 0) ** 2).mean(1)
-        stiffness = X("STIFF", 0.15) * min(1.0, (0.05 / guide.doubt_m) ** X("POW", 1))
+        grazing = self._surroundings.risk(path[:8, :2] + _SHIFTS_M[:, None]).mean(1)
+        stiffness = X("STIFF", 0.8) * min(1.0, (0.05 / guide.doubt_m) ** X("POW", 1))
         best_m = _SHIFTS_M[(grazing + stiffness * (_SHIFTS_M**2).sum(1)).argmin()]
         self._shift_m += 0.5 * (best_m - self._shift_m)
         shift_m = self._shift_m * min(1.0, np.hypot(*(path[-1] - path[0])[:2]) / 0.5) ** 2

@@ -7,13 +7,16 @@ The frame is the survey's chain of keyframes, which is right only over the next 
 import numpy as np
 
 from retrace.geometry import Array, compose, relative
+from retrace.navigation.model import Sight
+import os
+X = lambda k, d: float(os.environ.get(k, d))
 
 SCALE_LIMITS = (0.35, 2.0)
 # Variance for each metre driven: position, heading and scale. And of heading, for each radian.
-PER_M = np.array([0.07, 0.07, 0.06, 0.08]) ** 2
+PER_M = np.array([0.07, 0.07, 0.06, X("QS", 0.08)]) ** 2
 PER_RAD = 0.04**2
 # One frame's error is much like the last one's, so each counts for less than it claims.
-CAUTION = 2.0
+CAUTION = X("CAU", 3.0)
 
 
 class Reckoner:
@@ -31,7 +34,7 @@ class Reckoner:
     def forget(self, pose: Array) -> None:
         self.pose, self._covariance = pose, np.diag([1, 1, 1, max(self._covariance[3, 3], 0.01)])
 
-    def move(self, moved: Array) -> None:
+    def move(self, moved: Array) -> Array:
         before, self.pose = self.pose, compose(self.pose, moved * (self.scale, self.scale, 1))
         step_m, jacobian = (self.pose - before)[:2], np.eye(4)
         jacobian[:2, 2], jacobian[:2, 3] = (-step_m[1], step_m[0]), step_m / self.scale
@@ -40,11 +43,12 @@ class Reckoner:
         noise[2] += PER_RAD * abs(moved[2]) + (0.25 * (moved[2] - self._turn_rad)) ** 2
         self._covariance = jacobian @ self._covariance @ jacobian.T + np.diag(noise)
         self._turn_rad = moved[2]
+        return self.pose
 
-    def see(self, keyframes: Array, seen: Array, spreads: Array, weight: float) -> None:
-        """`keyframes` (K, 3) are poses in the chain, and `seen` the same in the robot's frame."""
+    def see(self, keyframes: Array, seen: Array, spreads: Array, near_logits: Array, weight: float) -> None:
+        """`seen` are the keyframes' poses in the robot's frame."""
         errors = relative(self.pose, compose(keyframes, relative(seen, np.zeros(3))))
-        variances = spreads**2
+        variances = (spreads * (1 + np.exp(-near_logits[:, None].clip(-6) / 2))) ** 2
         # An error in a keyframe's heading moves the robot sideways, by its distance.
         variances[:, :2] += seen[:, 1::-1] ** 2 * (variances[:, 2:] + 0.04**2)
         shares = 1 / variances / (1 / variances).sum(0)
@@ -63,3 +67,11 @@ class Reckoner:
         self.scale = float(np.clip(self.scale + change[3], *SCALE_LIMITS))
         covariance = self._covariance - gain @ shared.T
         self._covariance = (covariance + covariance.T) / 2  # Rounding would grow, and make it negative.
+
+
+def unbiased(sight: Sight) -> tuple[Array, Array]:
+    """Poses and spreads. The matcher shrinks distances, when unsure toward a keyframe ahead."""
+    seen, spreads = sight.poses[0], sight.spreads[0]
+    ahead_m = np.clip(X("XB", 0.6) * (spreads[:, 0].min() - 0.05), 0, 0.15)
+    gains = (X("G", 0.85), X("YS", 0.75), 1)
+    return (seen - (ahead_m, 0, 0)) / gains, spreads / gains

@@ -8,7 +8,10 @@ from retrace.navigation.model import RANGES_M, SECTORS, Scan, sector_edges_rad
 
 CELL_M, REACH = 0.05, 40
 THICKNESS_M = 0.25  # Nothing is known behind a surface, but it is taken to be this thick.
+import os
+X = lambda k, d: float(os.environ.get(k, d))
 MEMORY_M = 4.0
+NEW_FROM, SOLID_FROM = X("NEW", 0.4), X("SOL", 0.3)
 _AXIS_M = np.arange(-REACH, REACH + 1) * CELL_M
 _Y_M, _X_M = np.meshgrid(_AXIS_M, _AXIS_M, indexing="ij")
 _RINGS = np.rint(np.hypot(_X_M, _Y_M) / CELL_M).astype(int)
@@ -52,15 +55,19 @@ class Surroundings:
         seen = seen.reshape(-1, 3)[self._cells]
         self._grid[..., :2] += 0.5 * weight * (seen[..., :2] - self._grid[..., :2] * seen[..., 2:])
 
-    def room_m(self, points_m: Array, *, new: bool = False) -> Array:
-        """How far each point is from any obstacle, or from one that was not there at teaching."""
-        return _at(_distances_m(self._grid[..., int(new)] > 0.45), points_m)
+    def room_m(self, points_m: Array) -> Array:
+        """How far each point is from anything that was not there at teaching."""
+        return _at(_distances_m(self._grid[..., 1] > NEW_FROM), points_m)
+
+    def risk(self, points_m: Array) -> Array:
+        """How much of anything is close about each point, from 0 to 1."""
+        return _at(cv2.GaussianBlur(self._grid[..., 0], (0, 0), X("SIG", 0.16) / CELL_M), points_m)
 
     def way_round(self, route_m: Array, target_m: Array, radius_m: float) -> Array | None:
         """Points from the robot to the target, clear of obstacles and near the route, or None."""
         off_route_m = _distances_m(_drawn(route_m) > 0)
         # The teacher drove there, so whatever seems to be on the route and is not new is not there.
-        solid = (self._grid[..., 1] > 0.35) | ((self._grid[..., 0] > 0.45) & (off_route_m > 0.25))
+        solid = (self._grid[..., 1] > SOLID_FROM) | ((self._grid[..., 0] > SOLID_FROM) & (off_route_m > 0.25))
         room_m = _distances_m(solid) - radius_m
         costs = 1 + off_route_m + 150 * np.maximum(0.28 - room_m, 0) ** 2 + 30 * (room_m < 0.02)
         costs *= 1 - 0.3 * cv2.dilate(self._grid[..., 2], np.ones((7, 7)))  # Keep to one side.

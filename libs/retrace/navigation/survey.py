@@ -7,12 +7,14 @@ from tqdm import tqdm
 
 from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative
 from retrace.navigation.camera import is_blank, small_grey
-from retrace.navigation.model import MAX_VIEW_HFOV_DEG, Model, Sight
+from retrace.navigation.model import MAX_VIEW_HFOV_DEG, Model
 from retrace.routes.pictures import Lens
 from retrace.routes.route import Route
 
 STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
+import os
+X = lambda k, d: float(os.environ.get(k, d))
 PHONE_LIFT = 0.17
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
@@ -55,11 +57,11 @@ class Survey:
     def encode_live(self, rgb: Array) -> Array:
         return self.model.encode([rgb], self.live_zoom, PHONE_LIFT * self.by_phone)
 
-    def positions_m(self, sight: Sight, keyframes: Array) -> tuple[Array, Array]:
+    def positions_m(self, seen: Array, spreads: Array, keyframes: Array) -> tuple[Array, Array]:
         """Where each matched keyframe puts the robot along the route, and the spread of that."""
-        offsets = relative(sight.poses[0], np.zeros(3)) * ARC_SCALE
+        offsets = relative(seen, np.zeros(3)) * ARC_SCALE
         tangents = self._tangents[keyframes]
-        spreads_m = np.linalg.norm(sight.spreads[0] * ARC_SCALE * tangents, axis=1)
+        spreads_m = np.linalg.norm(spreads * ARC_SCALE * tangents, axis=1)
         # The tangent holds only close by: further off, the route may have bent.
         spreads_m += 0.15 * np.linalg.norm(offsets, axis=1)
         return self.arcs_m[keyframes] + (offsets * tangents).sum(1), spreads_m
@@ -71,6 +73,12 @@ class Survey:
         poses = np.stack([np.interp(arcs_m, self.arcs_m[near], c) for c in self._line[near].T], -1)
         beyond_m = arcs_m - np.clip(arcs_m, 0, self.arcs_m[-1])
         return compose(poses, beyond_m[:, None] * (1, 0, 0))
+
+    def abreast_m(self, poses: Array, near_m: float, any_heading: bool) -> Array:
+        """The arc nearest to each pose, on this stretch. Heading tells a turn's stages apart."""
+        arcs_m = near_m + np.linspace(-0.8, 0.8, 161)
+        offsets = relative(self.poses_at(arcs_m), poses[:, None]) * (1, 1, 0.3 * (not any_heading))
+        return arcs_m[((offsets**2).sum(-1) + 0.02 * (arcs_m - near_m) ** 2).argmin(-1)]
 
     def frame_at(self, arc_m: float) -> int:
         return round(float(np.interp(arc_m, self.arcs_m, self.source_indices)))
@@ -108,8 +116,9 @@ class Survey:
         seen_m, spreads_m = np.maximum(seen_m, 0), steps[:, 2]
         seen_m[steps[:, 4] < 0] = STEP_LIMITS_M[1]
 
-        # Where the pictures say little, the teacher's usual pace says more, unless it was a pause.
         frames = np.diff(self.source_indices)
+        seen_m *= _evened(seen_m / frames, np.abs(_smoothed(turns_rad)) < 0.4 * seen_m + 0.01)
+        # Where the pictures say little, the teacher's usual pace says more, unless it was a pause.
         arcs_m = np.hypot(seen_m, ARC_M_PER_RAD * _smoothed(turns_rad))
         paced_m = frames * np.median(arcs_m / frames)
         weight = spreads_m**2 / (spreads_m**2 + (0.04 + 0.2 * paced_m) ** 2)
@@ -148,6 +157,20 @@ def _agreed(steps: Array, hops: Array, usable: Array) -> Array:
         pull = np.convolve(weights * (hops[:, 0] - np.convolve(values, ones, "valid")), ones)
         values += (pull + (steps[:, 0] - values) / variances) / stiffness
     return values
+
+
+def _evened(paces_m: Array, straight: Array) -> Array:
+    """A factor for each step. The matcher's scale wanders more than a teacher's pace does.
+
+    It mostly errs short, so the faster stretches are the ones to believe.
+    """
+    usable = straight & (paces_m > 0.2 * np.median(paces_m))  # Not a turn, nor a pause.
+    if usable.sum() < 2 * HOP:
+        return np.ones(len(paces_m))
+    bell = np.hanning(int(X("BELL", 21)))
+    sums, counts = (np.convolve(np.pad(x, len(bell) // 2), bell, "valid") for x in (paces_m * usable, usable))
+    usual_m = np.percentile((sums / np.maximum(counts, 1e-6))[usable], X("PCT", 70))
+    return np.clip(usual_m * (counts + 0.5) / (sums + 0.5 * usual_m), 0.6, 2.5) ** X("EVEN", 0.8)
 
 
 def _smoothed(values: Array) -> Array:

@@ -65,7 +65,7 @@ class Driver:
         self.model = Model(model, engine_cache=self.home / "engines")
         self.model.warm_up()
         self.jpeg, self.seen_s = b"", -float("inf")  # The latest picture, and when it was taken.
-        self.camera_fault = ""
+        self.camera_fault, self.stops = "", 0
         self.run: Run | None = None  # The one under way, or else the last.
         self._send, self._log_bytes = send, int(log_gb * 1e9)
         self._gate, self._clock = Gate(self.robot), CameraClock()
@@ -76,7 +76,7 @@ class Driver:
         self._logging: list[Run] = []  # Only the worker writes logs, so it closes them too.
         self._pauses: dict[str, None] = {}
         self._sent: collections.deque[tuple[Twist, float]] = collections.deque(maxlen=1000)
-        with suppress(RetraceError, IndexError):
+        with suppress(IndexError):
             path, last = list_drives(self.home / "drives")[-1]
             self._status = Status("idle", f"last run: {last.state}, as {last.reason}", log=path)
 
@@ -86,7 +86,7 @@ class Driver:
         for thread in self._threads:
             thread.start()
         atexit.register(self.__exit__)
-        for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        for number in SIGNALS if _in_main_thread() else ():
             if signal.getsignal(number) is signal.SIG_DFL:  # Which would skip the zeros.
                 signal.signal(number, lambda number, _: sys.exit(128 + number))
                 self._exits.callback(signal.signal, number, signal.SIG_DFL)
@@ -95,6 +95,9 @@ class Driver:
     def __exit__(self, *_: object) -> None:
         atexit.unregister(self.__exit__)
         with self._exits:
+            for number in (*SIGNALS, signal.SIGINT) if _in_main_thread() else ():
+                # A second Ctrl-C must not cut short the zeros, or the saving of a route.
+                self._exits.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
             self.stop("the program ended")
             with self._changed:
                 self._closed = True
@@ -107,6 +110,10 @@ class Driver:
         with self._changed:
             return self._status
 
+    @property
+    def pauses(self) -> list[str]:
+        return list(self._pauses.copy())
+
     def route_path(self, name: str) -> Path:
         return self.home / "routes" / f"{checked_name(name, 'route')}.route"
 
@@ -118,10 +125,13 @@ class Driver:
                 self._frame = picture, captured_s
                 self._changed.notify_all()
 
-    def go(self, route: Route | PathLike, *, name: str = "", **options: Any) -> None:
-        """Start a repeat. `options` are the Navigator's start_frame, goal_frame and reverse."""
+    def go(self, route: Route | PathLike, *, name: str = "", stops: int | None = None, **options: Any) -> None:
+        """Start a repeat. `options` are the Navigator's start_frame, goal_frame and reverse.
+
+        Pass `stops` as it stood when the go was decided on, and a stop since then wins.
+        """
         name = name if isinstance(route, Route) else Path(route).stem
-        loading = self._begin(Status("loading", active=True, route=name))
+        loading = self._begin(Status("loading", active=True, route=name), stops)
         try:
             route = route if isinstance(route, Route) else Route.load(route)
             run = Run(route, name, self.model, robot=self.robot, hfov_deg=self.hfov_deg, **options)
@@ -165,6 +175,7 @@ class Driver:
     def override(self, reason: str) -> None:
         """A bump, or a hand on the joystick: it ends a repeat, but teaching goes on."""
         with self._changed:
+            self.stops += 1
             if self._status.active and self._status.state != "teaching":
                 if self.run and not self.run.ending:
                     self.run.ending = "stopped", reason
@@ -179,11 +190,14 @@ class Driver:
             else:
                 self._pauses.pop(reason, None)
 
-    def _begin(self, status: Status) -> Status:
+    def _begin(self, status: Status, stops: int | None = None) -> Status:
         with self._changed:
             if self._status.active or self._closed:
                 raise StateError(f"the robot is {self._status.state}; stop it first")
-            self._status = status
+            if stops not in (None, self.stops):
+                raise StateError("the robot was stopped since; tell it to go again")
+            # A camera's clock that was slewed would otherwise make every frame late, for good.
+            self._status, self._clock = status, CameraClock()
         return status
 
     def _end(self, current: Status, state: str, reason: str) -> None:
@@ -254,7 +268,7 @@ class Driver:
             return
         self._log_sent(run)
         now_s = time.monotonic()
-        if pause := next(iter(self._pauses.copy()), None):
+        if pause := next(iter(self.pauses), None):
             run.miss(pause, now_s)
         elif frame:
             run.see(self.jpeg, frame[1], now_s)
@@ -269,3 +283,7 @@ class Driver:
                     self._end(self._status, *run.ending)
                 twist = run.step.speed_m_s, run.step.yaw_rate_rad_s
                 self._gate.submit(STILL if self._pauses else twist, self.seen_s, time.monotonic())
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

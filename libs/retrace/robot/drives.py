@@ -168,8 +168,14 @@ class DriveLog:
 
 def list_drives(folder: Path) -> list[tuple[Path, Drive]]:
     """Oldest first."""
-    notes = ((log, log.with_suffix(".json")) for log in _logs(folder))
-    return [(log, Drive.parse(note.read_bytes(), note)) for log, note in notes if note.exists()]
+    drives = []
+    for log in _logs(folder):
+        note = log.with_suffix(".json")
+        try:
+            drives.append((log, Drive.parse(note.read_bytes(), note)))
+        except (OSError, RetraceError) as error:
+            logging.getLogger("retrace").warning("Passing over %s: %s", log, describe(error))
+    return drives
 
 
 def is_drive_log(path: object) -> bool:

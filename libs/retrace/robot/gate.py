@@ -6,6 +6,7 @@ from retrace.navigation.control import STILL, RobotProfile, Twist
 from retrace.navigation.navigator import COMMAND_TTL_S
 
 PERIOD_S = 0.05  # How often `output` is sent to the base.
+COMMAND_LIFE_S = COMMAND_TTL_S - PERIOD_S  # What is sent holds until the next is.
 BURST = 6  # Zeros, in case some are lost. Then silence, which leaves the base to the joystick.
 
 
@@ -31,13 +32,12 @@ class Gate:
     def submit(self, twist: Twist, captured_s: float, now_s: float) -> None:
         """A command lives from its picture's capture, so slow work cannot make it look fresh."""
         sound = all(map(math.isfinite, twist)) and self._halted_s <= captured_s <= now_s
-        self._wanted, self._expire_s = twist, captured_s + COMMAND_TTL_S if sound else -math.inf
+        self._wanted, self._expire_s = twist, captured_s + COMMAND_LIFE_S if sound else -math.inf
 
     def output(self, now_s: float) -> Twist | None:
         """What to send now, or None for nothing. Stops are at once, and all else is ramped."""
         dt_s, self._sent_s = min(max(now_s - self._sent_s, 0), PERIOD_S), now_s
-        # What is sent holds until the next is, so it must be good for that long.
-        if self._open and now_s + PERIOD_S <= self._expire_s and self._wanted != STILL:
+        if self._open and now_s <= self._expire_s and self._wanted != STILL:
             self._sent = self._robot.ramp(self._sent, self._wanted, dt_s)
             return self._sent
         self._sent = STILL

@@ -1,5 +1,6 @@
 """Teaching on the robot, from frames as they come."""
 
+import math
 import queue
 import threading
 from contextlib import suppress
@@ -15,7 +16,7 @@ class Lesson:
     def __init__(self, path: Path, hfov_deg: float | None) -> None:
         refuse_existing(path)
         make_folder(path.parent)
-        self.name, self.frames = path.stem, 0
+        self._last_s, self._gap_s = math.inf, 0.0
         self._queue: queue.Queue[Frame | None] = queue.Queue(20)
         self._outcome = "stopped", "teaching failed; see the program's output"
         self._thread = threading.Thread(target=self._teach, args=(path, hfov_deg), daemon=True)
@@ -28,7 +29,7 @@ class Lesson:
     def see(self, frame: Frame) -> None:
         with suppress(queue.Full):
             self._queue.put_nowait(frame)
-            self.frames += 1
+            self._gap_s, self._last_s = max(self._gap_s, frame.time_s - self._last_s), frame.time_s
 
     def finish(self) -> tuple[str, str]:
         """Save the route. Returns a state and its reason."""
@@ -42,6 +43,9 @@ class Lesson:
         try:
             route = teach(iter(self._queue.get, None), hfov_deg)
             route.save(path)
-            self._outcome = "idle", f"saved {self.name}, with {len(route)} keyframes"
+            told = f"saved {path.stem}, with {len(route)} keyframes"
+            if self._gap_s > 1:
+                told += f"; but no picture came for {self._gap_s:.0f} s, so it may have a hole"
+            self._outcome = "idle", told
         except RetraceError as error:
             self._outcome = "stopped", str(error)

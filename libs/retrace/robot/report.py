@@ -7,6 +7,7 @@ from typing import Any
 
 from retrace.geometry import Array
 from retrace.navigation.navigator import COMMAND_TTL_S, State, Step
+from retrace.robot.gate import COMMAND_LIFE_S
 from retrace.robot.replay import Moment, Replay
 from retrace.routes import pictures
 from retrace.routes.route import Route
@@ -117,14 +118,18 @@ class Findings:
             state, frame = State(logged["state"]), logged.get("taught_frame")
             step = Step(state, frame, logged["confidence"], reason=logged["reason"])
         self._began_s = moment.time_s if self._began_s is None else self._began_s
-        self._line.append((time_s := moment.time_s - self._began_s, step))
+        time_s = moment.time_s - self._began_s
+        gap_s = time_s - self._line[-1][0] if self._line else 0.0
+        self._line.append((time_s, step))
         if step.state is State.FOLLOWING:
             self._taught_frame = step.taught_frame
         stage, advice, reason = *STATES[step.state][1:], step.reason
         if "stop signal" in reason:
             stage, advice = "outside", "Something else held the robot."
-        elif logged.get("tick_s", 0) > COMMAND_TTL_S / 2:
-            stage, reason, advice = "computer", "a tick was too slow", "Run `retrace doctor`."
+        elif logged.get("tick_s", 0) > COMMAND_TTL_S / 2 or reason.startswith(("the nav", "the prog")):
+            stage, reason, advice = "computer", reason or "a tick was too slow", "Run `retrace doctor`."
+        elif logged and not stage and gap_s + logged["age_s"] + logged["tick_s"] > COMMAND_LIFE_S:
+            stage, reason = "camera", "the last command expired before this frame's was ready"
         if stage and (stage, reason) != self._last:
             # The first troubles and the last are the ones that explain a run.
             del self._troubles[MAX_SHOWN // 2 : len(self._troubles) - MAX_SHOWN // 2 + 1]

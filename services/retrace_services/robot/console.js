@@ -102,8 +102,9 @@ async function poll() {
   setTimeout(poll, 200);
 }
 
-$("go").onclick = () => order("go", { route: $("routes").value });
-$("home").onclick = () => order("go", { route: $("routes").value, reverse: true });
+const go = (reverse) => order("go", { route: $("routes").value, reverse, stops: current.stops });
+$("go").onclick = () => go(false);
+$("home").onclick = () => go(true);
 $("record").onclick = () => current.state === "teaching" ? order("stop") : order("record", { route: $("name").value.trim() });
 // On touch and not on release, and by keyboard too.
 $("stop").onpointerdown = $("stop").onclick = () => order("stop");

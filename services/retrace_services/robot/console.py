@@ -47,6 +47,7 @@ class Wiring(Protocol):
 class Order(Record):
     route: str
     reverse: bool = False
+    stops: int | None = None  # As last seen, so that a go held up on Wi-Fi cannot overtake a stop.
 
 
 @contextmanager
@@ -156,6 +157,7 @@ class _Server:
             "reason": status.reason,
             "active": status.active,
             "route": status.route,
+            "stops": driver.stops,
             "routes": sorted(path.stem for path in (driver.home / "routes").glob("*.route")),
             "warnings": self._wiring.warnings(),
             "live": _base64(driver.jpeg) if time.monotonic() - driver.seen_s < 1 else None,
@@ -189,7 +191,7 @@ class _Server:
         if name == "record":
             driver.record(order.route)
         else:
-            go = functools.partial(driver.go, driver.route_path(order.route), reverse=order.reverse)
+            go = functools.partial(driver.go, driver.route_path(order.route), reverse=order.reverse, stops=order.stops)
             await asyncio.to_thread(go)
         return web.json_response({})
 

@@ -17,6 +17,7 @@ from retrace.navigation.control import robot_profile
 from retrace.navigation.model import Model
 from retrace.navigation.navigator import COMMAND_TTL_S, Navigator
 from retrace.robot.config import RobotConfig
+from retrace.robot.gate import COMMAND_LIFE_S
 from retrace.routes.pictures import resized
 from retrace.routes.route import Route, teach
 
@@ -45,7 +46,7 @@ def examine(config: RobotConfig, route: Route | None, *, needs_ros: bool) -> Ite
     try:
         from retrace_services.robot import ros
     except RetraceError as error:
-        yield Check("topics", False if needs_ros else None, "ROS 2 is not set up", str(error))
+        yield Check("topics", False if needs_ros or os.path.exists(JETSON_FILE) else None, "ROS 2 is not set up, so the camera is not checked either", str(error))
         return
     with ros.ros_node(config.namespace, "retrace_doctor") as node:
         yield from _camera(ros, node, config, route)
@@ -113,18 +114,19 @@ def _camera(ros: Any, node: Any, config: RobotConfig, route: Route | None) -> It
     yield Check(
         "camera", bool(rate_hz >= MIN_RATE_HZ), f"{width}x{height} at {rate_hz:.1f} Hz", fix
     )
-    yield _clock(arrivals_s - stamps_s if stamps_s.any() else None)
+    yield _clock(arrivals_s, stamps_s)
     yield lens_check(config.hfov or camera.hfov_deg, width / height, route)
 
 
-def _clock(delays_s: Array | None) -> Check:
-    if delays_s is None:
+def _clock(arrivals_s: Array, stamps_s: Array) -> Check:
+    if not stamps_s.any():
         return Check("clock", False, "frames have no stamps", "make the camera's driver stamp them")
+    delays_s = arrivals_s - stamps_s
     offset_s, jitter_s = float(delays_s.min()), float(np.ptp(delays_s))
     detail = f"frames arrive {offset_s:+.3f} s after their stamps, varying by {jitter_s:.3f} s"
-    if jitter_s > COMMAND_TTL_S / 2:
+    if jitter_s + np.diff(stamps_s).max(initial=0) + MAX_TICK_S > COMMAND_LIFE_S:
         return Check(
-            "clock", False, detail, "the robot will stutter; use a cable, or smaller pictures"
+            "clock", False, detail, "the robot will stutter; use a cable, smaller pictures or a higher rate"
         )
     fix = (
         "the robot takes a constant offset for a difference between clocks, and drives. If it is a "

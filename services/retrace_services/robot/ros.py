@@ -130,12 +130,12 @@ class Camera:
         self._calibration: Calibration | None = None
         if source.startswith("/dev/"):
             self.name = source
-            self.fault = f"no picture has come from {source}"
+            self.fault = f"no pictures come from {source}"
             threading.Thread(target=self._read_usb, daemon=True).start()
             return
         self.name = node.resolve_topic_name(source)
         self.fault = (
-            f"no picture has come on {self.name}; check --camera, --namespace and ROS_DOMAIN_ID, "
+            f"no pictures come on {self.name}; check --camera, --namespace and ROS_DOMAIN_ID, "
             "and undock a TurtleBot 4"
         )
         kind = CompressedImage if self.name.endswith("/compressed") else Image
@@ -191,9 +191,8 @@ class Bridge:
         self._warned_s = -math.inf
         self._camera = Camera(node, config.camera, driver.see)
         # No one kind of subscriber is sure to hear a single message, a latched one and a lossy one.
-        for name, qos in (("", 10), (" (latched)", LATCHED), (" (best effort)", EVENTS)):
-            hold = functools.partial(self._on_stop, f"an outside stop signal holds it{name}")
-            node.create_subscription(Bool, "retrace/stop", hold, qos, event_callbacks=_quiet())
+        for qos in (10, LATCHED, EVENTS):
+            node.create_subscription(Bool, "retrace/stop", self._on_stop, qos, event_callbacks=_quiet())
         for qos in (10, EVENTS):
             node.create_subscription(
                 Bool, "retrace/bump", self._on_bump, qos, event_callbacks=_quiet()
@@ -213,16 +212,17 @@ class Bridge:
         self._driver.hfov_deg = self._driver.hfov_deg or self._camera.hfov_deg
 
     def warnings(self) -> list[str]:
-        camera = self._driver.camera_fault if self._camera.ready.is_set() else self._camera.fault
-        return [text for text in (camera, self._base.fault) if text]
+        silent = time.monotonic() - self._driver.seen_s > 1
+        camera = self._driver.camera_fault or self._camera.fault * silent
+        return [text for text in (camera, self._base.fault, *self._driver.pauses) if text]
 
     def on_hazards(self, message: Any) -> None:
         for each in message.detections:
             if each.type in HAZARDS:
                 self._driver.override(f"the base reported {HAZARDS[each.type]}")
 
-    def _on_stop(self, reason: str, message: Any) -> None:
-        self._driver.pause(reason, message.data)
+    def _on_stop(self, message: Any) -> None:
+        self._driver.pause("an outside stop signal holds it", message.data)
 
     def _on_bump(self, message: Any) -> None:
         if message.data:
@@ -238,10 +238,12 @@ class Bridge:
             self._axes = axes
 
     def _on_go(self, message: Any) -> None:
+        stops = self._driver.stops
+
         def go() -> None:
             try:
                 self.wait_for_camera(0)
-                self._driver.go(self._driver.route_path(message.data))
+                self._driver.go(self._driver.route_path(message.data), stops=stops)
             except RetraceError as error:
                 log.warning("Cannot go: %s", error)
 

@@ -1,0 +1,101 @@
+"""How far along the route the robot is: a Bayes filter over arc.
+
+Until it is trusted it covers the whole route; after that only a band, so a tick costs the same on
+any length of route.
+"""
+
+import math
+
+import numpy as np
+
+from retrace.geometry import Array
+from retrace.navigation.model import window
+from retrace.navigation.trust import JUMP_M, Trust
+
+BIN_M = 0.04
+MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
+BAND_M, BAND_KEYFRAMES = 1.0, 5  # Each way, whichever is longer.
+SCORED_IN_BAND, SCORED_ON_ROUTE = 16, 1000
+APPEARANCE_POWER = 5.0
+
+
+class Belief:
+    def __init__(self, arcs_m: Array, start_m: float, trust: Trust) -> None:
+        """`arcs_m` are the keyframes'."""
+        self._arcs_m, self._trust = arcs_m, trust
+        self.hint_m = self.arc_m = start_m  # The hint is where it should start, or last was.
+        self._bins_m = np.arange(-MARGIN_M, arcs_m[-1] + MARGIN_M, BIN_M)
+        self._first_bin, self._chances = 0, self._prior()
+        self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
+        self._ticks = 0
+
+    def predict(self, moved_m: float, *, sure: bool) -> None:
+        """Move as commanded. Unless `sure`, with some chance of anything up to a few keyframes."""
+        here = np.searchsorted(self._arcs_m, self.arc_m)
+        near = self._arcs_m[max(0, here - BAND_KEYFRAMES) : here + BAND_KEYFRAMES + 1]
+        spacing_m = max(0.12, (near[-1] - near[0]) / max(1, len(near) - 1))
+        expected_m = moved_m + self._slip_m * (not sure)
+        reach = math.ceil((abs(expected_m) + 3 * spacing_m) / BIN_M)
+        moves_m = np.arange(-reach, reach + 1) * BIN_M
+        usual = np.exp(-0.5 * ((moves_m - expected_m) / (0.03 + 0.5 * abs(self._slip_m))) ** 2)
+        other = np.exp(-0.5 * ((moves_m - expected_m - 0.3 * spacing_m) / (1.2 * spacing_m)) ** 2)
+        share = min(0.9, 0.1 + spacing_m**2) * (not sure)  # Sparse pictures are not evenly spaced.
+        moved = np.convolve(
+            self._chances, (1 - share) * usual / usual.sum() + share * other / other.sum()
+        )
+
+        first, end = 0, len(self._bins_m)
+        if self._trust.held:
+            band_m = max(BAND_M, BAND_KEYFRAMES * spacing_m)
+            centre_m = np.clip(self.arc_m + expected_m, *self._bins_m[[0, -1]])
+            first, end = np.searchsorted(self._bins_m, (centre_m - band_m, centre_m + band_m))
+        sources = np.arange(first, end) - self._first_bin + reach
+        self._first_bin, self._ticks = first, self._ticks + 1
+        self._chances = np.interp(sources, np.arange(len(moved)), moved, 0, 0)
+        if self._trust.held:
+            self._chances += 1e-4 / len(sources)
+        else:
+            self._chances += (0.002 if self._trust.plausible else 0.1) * self._prior()
+        self._weigh(1.0)
+
+    def keyframes_to_score(self) -> Array:
+        first, last = window(self._arcs_m, 0.0, self._bins()[[0, -1]])
+        stride = 1 + (last - first) // (SCORED_IN_BAND if self._trust.held else SCORED_ON_ROUTE)
+        spread = np.arange(first + self._ticks % stride, last + 1, stride)
+        return np.union1d(spread, window(self._arcs_m, 0.0, (self.arc_m, self.hint_m)))
+
+    def weigh_appearance(self, keyframes: Array, scores: Array) -> None:
+        self._weigh(np.interp(self._bins(), self._arcs_m[keyframes], scores) ** APPEARANCE_POWER)
+
+    def weigh_matches(self, positions_m: Array, spreads_m: Array, near_logits: Array) -> None:
+        """Each matched keyframe puts the robot at a position."""
+        weights = 1 / (1 + np.exp(-near_logits.clip(-20, 20))) / spreads_m**2
+        position_m = np.average(positions_m, weights=weights)
+        # The keyframes' errors go together, so five of them are hardly surer than the best one.
+        spread_m = 0.03 + np.average(spreads_m + np.abs(positions_m - position_m), weights=weights)
+        peak = np.exp(-np.abs(self._bins() - position_m) / spread_m) / spread_m
+        near = 1 / (1 + math.exp(min(20, 3 - near_logits.max())))
+        # A place that the matcher rejects makes way, so that a search tries another next.
+        rejected = (np.abs(self._bins() - self.arc_m) < 0.5) & (not self._trust.held)
+        self._weigh(near * peak + (1.02 - near) * np.where(rejected, 0.5, 1.0))
+
+    def learn_slip(self, advance_m: float, moved_m: float) -> None:
+        if self._trust.plausible and abs(advance_m) < JUMP_M:
+            self._slip_m += 0.25 * (advance_m - moved_m - self._slip_m)
+        else:
+            self._slip_m = 0.0
+
+    def _bins(self) -> Array:
+        return self._bins_m[self._first_bin : self._first_bin + len(self._chances)]
+
+    def _prior(self) -> Array:
+        """Anywhere, but most likely at the hint: where two places look alike, that one wins."""
+        hinted = np.exp(-0.5 * ((self._bins_m - self.hint_m) / 0.3) ** 2)
+        return np.asarray((1 + 40 * hinted) / (1 + 40 * hinted).sum())
+
+    def _weigh(self, likelihood: Array | float) -> None:
+        self._chances = self._chances * likelihood
+        self._chances /= self._chances.sum()
+        best = int(self._chances.argmax())
+        peak = slice(max(0, best - 4), best + 5)
+        self.arc_m = float(np.average(self._bins()[peak], weights=self._chances[peak]))
