@@ -9,10 +9,10 @@ MIN_APPROACH_M = 0.2
 # An estimate that moves JUMP_M at once, or this far out of sight, did not drive there.
 UNSEEN_JUMP_M = 0.5
 OVERSHOOT_M = 0.3
-ZONE_M, STOP_M = 0.15, 0.04
+ZONE_M, STOP_M = 0.15, 0.025
 EVIDENCE_S = 0.7
 PATIENCE_S = 2.5  # In the zone this long, it is as close as it will get.
-BRAKING_HZ = 1.5
+BRAKING_HZ = 1.8
 
 
 class Goal:

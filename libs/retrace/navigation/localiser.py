@@ -12,14 +12,14 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.geometry import Array, arc_of, relative, wrap
+from retrace.geometry import Array, arc_of, compose, relative, wrap
 from retrace.navigation.appearance import Appearance
 from retrace.navigation.belief import Belief
 from retrace.navigation.camera import is_blank, small_grey
 from retrace.navigation.model import Scan, Sight, window
 from retrace.navigation.reckoning import Reckoner, unbiased
 from retrace.navigation.survey import ARC_SCALE, Survey
-from retrace.navigation.trust import KEEP_BAR, Trust, weigh_evidence
+from retrace.navigation.trust import Trust, weigh_evidence
 import os
 X = lambda k, d: float(os.environ.get(k, d))
 
@@ -116,8 +116,6 @@ class Localiser:
         score = float(scores[nearby <= max(0.5, nearby.min() + 0.3)].max())
         evidence = weigh_evidence(float(sight.near_logits.max()), score, float(survey.arcs_m[-1]))
         evidence += PHONE_ALLOWANCE * survey.by_phone
-        if blank or not facing or (aside and evidence < KEEP_BAR):
-            evidence = KEEP_BAR  # It says nothing either way.
         here = survey.poses_at(np.array([belief.arc_m]))[0]
         if not trust.held or math.dist(reckoner.pose[:2], here[:2]) > STRAYED_M:
             reckoner.forget(here)
@@ -127,7 +125,10 @@ class Localiser:
             reckoner.see(survey.poses[keyframes], seen, spreads, sight.near_logits[0], weight)
         self._appearance.adapt(tokens[0], belief.arc_m - before_m)
         belief.learn_slip(belief.arc_m - before_m, moved_m)
-        self._judge(evidence, belief.arc_m - before_m, motion)
+        if blank or not facing or (aside and evidence < 0):
+            trust.coast()
+        else:
+            self._judge(evidence, belief.arc_m - before_m, motion)
 
         abreast_m = float(survey.abreast_m(reckoner.pose[None], belief.arc_m, aside)[0])
         remaining_m = self._onward * (self._goal_m - abreast_m) / min(reckoner.scale, 1.0)
@@ -137,7 +138,7 @@ class Localiser:
             heading_rad = wrap(here[2] - reckoner.pose[2]) * trust.plausible
             return replace(fix, heading_rad=float(heading_rad))
         doubt_m = float((sight.spreads[0] * ARC_SCALE)[:, 1:].sum(1).min())
-        guide = Guide(self._path(abreast_m), doubt_m, self._look_out(rgb, sight, not aside or turned_rad < 1))
+        guide = Guide(self._path(aside), doubt_m, self._look_out(rgb, sight, not aside or turned_rad < 1))
         return replace(fix, sight=sight, guide=guide)
 
     def _judge(self, evidence: float, advance_m: float, motion: Motion) -> None:
@@ -149,8 +150,11 @@ class Localiser:
         if self._trust.held:
             belief.hint_m, self._swept_rad = belief.arc_m, 0.0
 
-    def _path(self, abreast_m: float) -> Array:
-        pose, scale = self._reckoner.pose, self._reckoner.scale
+    def _path(self, aside: bool) -> Array:
+        # Routes hug the inside of a bend, where the camera does not look. So if unsure, turn late.
+        scale, late_m = self._reckoner.scale, min(0.25, X("LATE", 0.7) * self._reckoner.spread_m)
+        pose = compose(self._reckoner.pose, np.array([-late_m * scale * (aside == self.reverse), 0, 0]))
+        abreast_m = float(self._survey.abreast_m(pose[None], self._belief.arc_m, aside)[0])
         arcs_m = abreast_m + self._onward * scale * PATH_STEP_M * np.arange(PATH_POSES)
         arcs_m = (np.maximum if self.reverse else np.minimum)(arcs_m, self._goal_m)
         return relative(pose, self._survey.poses_at(arcs_m)) / (scale, scale, 1)

@@ -161,7 +161,8 @@ class Navigator:
         return self._commanding(step, twist, dt_s)
 
     def _commanding(self, step: Step, twist: Twist, dt_s: float) -> Step:
-        before = self._last.speed_m_s, self._last.yaw_rate_rad_s
+        # A robot that is unsure does not roll to a halt.
+        before = self._last.speed_m_s * (step.state is State.FOLLOWING), self._last.yaw_rate_rad_s
         speed, yaw_rate = self.robot.ramp(before, twist, min(dt_s, FRAME_PERIOD_S))
         return replace(step, speed_m_s=speed, yaw_rate_rad_s=yaw_rate)
 

@@ -16,7 +16,7 @@ SCALE_LIMITS = (0.35, 2.0)
 PER_M = np.array([0.07, 0.07, 0.06, X("QS", 0.08)]) ** 2
 PER_RAD = 0.04**2
 # One frame's error is much like the last one's, so each counts for less than it claims.
-CAUTION = X("CAU", 3.0)
+CAUTION = X("CAU", 4.0)
 
 
 class Reckoner:
@@ -72,6 +72,6 @@ class Reckoner:
 def unbiased(sight: Sight) -> tuple[Array, Array]:
     """Poses and spreads. The matcher shrinks distances, when unsure toward a keyframe ahead."""
     seen, spreads = sight.poses[0], sight.spreads[0]
-    ahead_m = np.clip(X("XB", 0.6) * (spreads[:, 0].min() - 0.05), 0, 0.15)
+    ahead_m = np.clip(X("XB", 0.3) * (spreads[:, 0].min() - 0.05), 0, 0.15)
     gains = (X("G", 0.85), X("YS", 0.75), 1)
     return (seen - (ahead_m, 0, 0)) / gains, spreads / gains
