@@ -113,7 +113,9 @@ def test_a_policy_gets_the_inputs_and_state_that_its_bundle_declares(route, driv
     assert last.waypoints - before.waypoints == pytest.approx(np.radians(110), abs=1e-5)
 
 
-def test_a_robot_asks_for_tensorrt_with_a_cache_and_reports_what_it_really_got(tmp_path, monkeypatch):
+def test_a_robot_asks_for_tensorrt_with_a_cache_and_reports_what_it_really_got(
+    tmp_path, monkeypatch
+):
     """There is no GPU here, so ONNX Runtime falls back to the CPU, as a broken install would."""
     asked, session = [], onnxruntime.InferenceSession
 

@@ -57,7 +57,9 @@ def fault_sequence(seed):
             assert abs(sent[0]) <= robot.max_speed_m_s, seed
             assert abs(sent[1]) <= robot.max_yaw_rate_rad_s, seed
             assert abs(sent[0] - before[0]) <= robot.max_acceleration_m_s2 * PERIOD_S + 1e-9, seed
-            assert abs(sent[1] - before[1]) <= robot.max_yaw_acceleration_rad_s2 * PERIOD_S + 1e-9, seed
+            assert (
+                abs(sent[1] - before[1]) <= robot.max_yaw_acceleration_rad_s2 * PERIOD_S + 1e-9
+            ), seed
         assert sent is not None or not is_open, seed
         before = sent or STILL
     return moving
@@ -101,7 +103,9 @@ def test_a_clock_that_is_set_back_costs_one_frame_and_a_stray_frame_hides_no_del
 
 
 @pytest.mark.parametrize("at", [30, -3])
-@pytest.mark.parametrize("fault", ["frozen", "frozen with grain", "black", "white", "green", "noise"])
+@pytest.mark.parametrize(
+    "fault", ["frozen", "frozen with grain", "black", "white", "green", "noise"]
+)
 def test_a_dead_picture_gives_zero_within_a_second_and_never_arrives(fault, at, route, drive, rng):
     last = drive.frames[at - 1]
     picture = {

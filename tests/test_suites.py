@@ -42,7 +42,11 @@ def test_each_suite_is_made_of_scenarios_and_a_bad_one_is_refused():
 def test_tight_routes_have_a_narrow_gap_and_a_sharp_turn():
     robot, _ = staged("tight")
     poses, (left, right, *_) = robot.taught_poses, robot.stage.repeat
-    gap_m = math.dist(left.pose[:2], right.pose[:2]) - left.shape.half_size_m[1] - right.shape.half_size_m[1]
+    gap_m = (
+        math.dist(left.pose[:2], right.pose[:2])
+        - left.shape.half_size_m[1]
+        - right.shape.half_size_m[1]
+    )
     assert 0.7 <= gap_m <= 0.9
     assert np.abs(poses[12:, 2] - poses[:-12, 2]).max() > np.pi / 2
     assert not robot.body.touches(poses)
@@ -100,7 +104,9 @@ def test_the_reckoner_learns_the_scale_and_carries_on_blind(rng):
 
 def run(drive, rng, scenario=None, stage=None, poses=None):
     poses = drive.poses if poses is None else poses
-    robot = SimulatedRobot(drive.scene, drive.body, poses, Rules(), rng, scenario or Scenario(), stage or Stage())
+    robot = SimulatedRobot(
+        drive.scene, drive.body, poses, Rules(), rng, scenario or Scenario(), stage or Stage()
+    )
     return run_trial(robot, navigator_for(robot, Model.shared(), Rules()).step, Rules())
 
 

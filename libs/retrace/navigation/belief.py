@@ -29,7 +29,7 @@ class Belief:
         self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
         self._ticks = 0
 
-    def predict(self, moved_m: float, *, sure: bool) -> None:
+    def predict(self, moved_m: float, *, sure: bool, sweeping: bool) -> None:
         """Move as commanded. Unless `sure`, with some chance of anything up to a few keyframes."""
         here = np.searchsorted(self._arcs_m, self.arc_m)
         near = self._arcs_m[max(0, here - BAND_KEYFRAMES) : here + BAND_KEYFRAMES + 1]
@@ -55,7 +55,11 @@ class Belief:
         if self._trust.held:
             self._chances += 1e-4 / len(sources)
         else:
-            self._chances += (0.002 if self._trust.plausible else 0.1) * self._prior()
+            # What the last view of a sweep looked like says little of the next.
+            kept = self._trust.plausible and not sweeping
+            self._chances += (0.002 if kept else 0.1 + sweeping) * self._prior(
+                8 if sweeping else 40
+            )
         self._weigh(1.0)
 
     def keyframes_to_score(self) -> Array:
@@ -88,10 +92,10 @@ class Belief:
     def _bins(self) -> Array:
         return self._bins_m[self._first_bin : self._first_bin + len(self._chances)]
 
-    def _prior(self) -> Array:
+    def _prior(self, hint_odds: float = 40) -> Array:
         """Anywhere, but most likely at the hint: where two places look alike, that one wins."""
         hinted = np.exp(-0.5 * ((self._bins_m - self.hint_m) / 0.3) ** 2)
-        return np.asarray((1 + 40 * hinted) / (1 + 40 * hinted).sum())
+        return np.asarray((1 + hint_odds * hinted) / (1 + hint_odds * hinted).sum())
 
     def _weigh(self, likelihood: Array | float) -> None:
         self._chances = self._chances * likelihood

@@ -20,12 +20,11 @@ from retrace.navigation.model import Scan, Sight, window
 from retrace.navigation.reckoning import Reckoner, unbiased
 from retrace.navigation.survey import ARC_SCALE, Survey
 from retrace.navigation.trust import Trust, weigh_evidence
-import os
-X = lambda k, d: float(os.environ.get(k, d))
 
 PATH_STEP_M, PATH_POSES = 0.1, 20
 PHONE_ALLOWANCE = 1.5  # Of evidence: from another height, nothing matches well.
 FACING_RAD = 0.6  # Turned further from the taught view, the matcher's distances are biased.
+ASTRAY = (math.inf, 0.25, 0.35)  # Along, across and turned from the route.
 MAX_SPREAD_M = 0.5  # It may drive by dead reckoning until it is this unsure.
 STRAYED_M = 1.6  # The two filters cannot both be right, this far apart.
 
@@ -91,75 +90,84 @@ class Localiser:
         survey, trust, belief, reckoner = self._survey, self._trust, self._belief, self._reckoner
         if motion.interrupted:
             trust.drop()
-        aside, blank = motion.aside and trust.held, is_blank(small_grey(rgb))
         before_m, poses = belief.arc_m, np.stack([reckoner.pose, reckoner.move(motion.moved)])
-        moved_m = float(np.diff(survey.abreast_m(poses, before_m, aside))[0]) * trust.held
+        aside, blank = motion.aside and trust.held, is_blank(small_grey(rgb))
+        # Only once it has really left the route does it go by its commands, and not by appearance.
+        astray = aside and bool((np.abs(relative(self._here(), reckoner.pose)) > ASTRAY).any())
+        moved_m = float(np.diff(survey.abreast_m(poses, before_m, astray))[0]) * trust.held
         if blank and not aside and not self._expects_blank():
             return Fix(self._guess(), 0.0)
 
         tokens = survey.encode_live(rgb)
-        belief.predict(moved_m, sure=aside)
+        belief.predict(moved_m, sure=astray, sweeping=self._sweeping and trust.confidence == 0)
         scored = belief.keyframes_to_score()
         scores = np.maximum(self._appearance.scores(tokens[0], scored), 0.02)
-        if not blank and not aside:
+        if not blank and not astray:
             belief.weigh_appearance(scored, scores)
-
         keyframes = window(survey.arcs_m, belief.arc_m, self._window_m)
         sight = self._model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
-        seen, spreads = unbiased(sight)
-        turned_rad = np.abs(wrap(survey.poses[keyframes, 2] - reckoner.pose[2])).min()
-        facing = not aside or turned_rad < min(FACING_RAD, 0.6 * survey.hfov_rad[0])
-        if facing:
-            belief.weigh_matches(*survey.positions_m(seen, spreads, keyframes), sight.near_logits[0])
+        turned_rad = astray * np.abs(wrap(survey.poses[keyframes, 2] - reckoner.pose[2])).min()
+        if facing := turned_rad < min(FACING_RAD, 0.6 * survey.hfov_rad[0]):
+            self._take_matches(sight, keyframes, motion)
+        self._appearance.adapt(tokens[0], belief.arc_m - before_m)
+        belief.learn_slip(belief.arc_m - before_m, moved_m)
 
         nearby = np.abs(survey.arcs_m[scored] - belief.arc_m)
         score = float(scores[nearby <= max(0.5, nearby.min() + 0.3)].max())
         evidence = weigh_evidence(float(sight.near_logits.max()), score, float(survey.arcs_m[-1]))
         evidence += PHONE_ALLOWANCE * survey.by_phone
-        here = survey.poses_at(np.array([belief.arc_m]))[0]
-        if not trust.held or math.dist(reckoner.pose[:2], here[:2]) > STRAYED_M:
-            reckoner.forget(here)
-        if facing:
-            # The error belongs to the view, so a view that has hardly changed says little more.
-            weight = min(1.0, float(arc_of(motion.moved)) / 0.075 + motion.dt_s)
-            reckoner.see(survey.poses[keyframes], seen, spreads, sight.near_logits[0], weight)
-        self._appearance.adapt(tokens[0], belief.arc_m - before_m)
-        belief.learn_slip(belief.arc_m - before_m, moved_m)
         if blank or not facing or (aside and evidence < 0):
             trust.coast()
         else:
             self._judge(evidence, belief.arc_m - before_m, motion)
 
-        abreast_m = float(survey.abreast_m(reckoner.pose[None], belief.arc_m, aside)[0])
+        abreast_m = float(survey.abreast_m(reckoner.pose[None], belief.arc_m, astray)[0])
         remaining_m = self._onward * (self._goal_m - abreast_m) / min(reckoner.scale, 1.0)
-        self.debug = (sight.near_logits.max(), score, evidence, belief.arc_m, abreast_m, reckoner.scale, reckoner.spread_m, remaining_m)
         fix = Fix(self._guess(), trust.confidence, remaining_m)
         if not trust.may_drive or (aside and reckoner.spread_m > MAX_SPREAD_M):
-            heading_rad = wrap(here[2] - reckoner.pose[2]) * trust.plausible
+            heading_rad = wrap(self._here()[2] - reckoner.pose[2]) * trust.plausible
             return replace(fix, heading_rad=float(heading_rad))
         doubt_m = float((sight.spreads[0] * ARC_SCALE)[:, 1:].sum(1).min())
-        guide = Guide(self._path(aside), doubt_m, self._look_out(rgb, sight, not aside or turned_rad < 1))
-        return replace(fix, sight=sight, guide=guide)
+        scan = self._look_out(rgb, sight, comparable=turned_rad < 1)
+        return replace(fix, sight=sight, guide=Guide(self._path(astray), doubt_m, scan))
+
+    def _here(self) -> Array:
+        return self._survey.poses_at(np.array([self._belief.arc_m]))[0]
+
+    def _take_matches(self, sight: Sight, keyframes: Array, motion: Motion) -> None:
+        (seen, spreads), near_logits = unbiased(sight), sight.near_logits[0]
+        self._belief.weigh_matches(*self._survey.positions_m(seen, spreads, keyframes), near_logits)
+        here = self._here()
+        if not self._trust.held or math.dist(self._reckoner.pose[:2], here[:2]) > STRAYED_M:
+            self._reckoner.forget(here)
+        # The error belongs to the view, so a view that has hardly changed says little more.
+        weight = min(1.0, float(arc_of(motion.moved)) / 0.075 + motion.dt_s)
+        self._reckoner.see(self._survey.poses[keyframes], seen, spreads, near_logits, weight)
+
+    @property
+    def _sweeping(self) -> bool:
+        return 0.7 < abs(self._swept_rad) < 5.5
 
     def _judge(self, evidence: float, advance_m: float, motion: Motion) -> None:
-        # A sweep shows it many views, of which one will always look a little like the hint.
+        belief = self._belief
         self._swept_rad += motion.moved[2]
-        sweeping, belief = 0.7 < abs(self._swept_rad) < 5.5, self._belief
-        hinted = abs(belief.arc_m - belief.hint_m) < 1.5 and not sweeping
+        # A sweep shows it many views, of which one will always look a little like the hint.
+        hinted = abs(belief.arc_m - belief.hint_m) < 1.5 and not self._sweeping
         self._trust.add(evidence, advance_m, motion.dt_s, hinted=hinted)
         if self._trust.held:
             belief.hint_m, self._swept_rad = belief.arc_m, 0.0
 
-    def _path(self, aside: bool) -> Array:
+    def _path(self, astray: bool) -> Array:
         # Routes hug the inside of a bend, where the camera does not look. So if unsure, turn late.
-        scale, late_m = self._reckoner.scale, min(0.25, X("LATE", 0.7) * self._reckoner.spread_m)
-        pose = compose(self._reckoner.pose, np.array([-late_m * scale * (aside == self.reverse), 0, 0]))
-        abreast_m = float(self._survey.abreast_m(pose[None], self._belief.arc_m, aside)[0])
+        scale, late_m = self._reckoner.scale, min(0.25, 0.5 * self._reckoner.spread_m)
+        back = np.array([-late_m * scale * (astray == self.reverse), 0, 0])
+        pose = compose(self._reckoner.pose, back)
+        abreast_m = self._survey.abreast_m(pose[None], self._belief.arc_m, astray)[0]
         arcs_m = abreast_m + self._onward * scale * PATH_STEP_M * np.arange(PATH_POSES)
         arcs_m = (np.maximum if self.reverse else np.minimum)(arcs_m, self._goal_m)
         return relative(pose, self._survey.poses_at(arcs_m)) / (scale, scale, 1)
 
-    def _look_out(self, rgb: Array, sight: Sight, comparable: bool) -> Scan | None:
+    def _look_out(self, rgb: Array, sight: Sight, *, comparable: bool) -> Scan | None:
         if not self._survey.by_phone:
             likeness = sight.likeness if comparable else None
             return self._model.look_out(sight.tokens, sight.hfov_rad, likeness)

@@ -1,7 +1,6 @@
 """How to drive on a fix: by the policy as a rule, round what is new, or home by looking back."""
 
 import math
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +17,12 @@ from retrace.navigation.pursuit import Pursuit, Track
 from retrace.navigation.surroundings import Surroundings
 from retrace.routes.recordings import FRAME_PERIOD_S
 
-X = lambda k, d: float(os.environ.get(k, d))
-
 MARGIN_M = 0.06  # Something new that leaves less room than this beside the route is in the way.
 STOP_SHORT_M = 0.8
 # What was there from afar is likely to stay. What turns up closer has moved, and may move again.
 FROM_AFAR_M, WAIT_S, WAIT_FOR_MOVER_S = 1.3, 3.0, 10.0
-HOP_M = X("HOP", 0.9)  # How far it drives home between looks back.
+HOP_M = 0.75  # How far it drives home between looks back.
+SURE_M = 0.08  # Of doubt. With less, the route is believed over what only seems to be on it.
 _SHIFTS_M = np.stack(np.meshgrid(*[np.linspace(-0.25, 0.25, 11)] * 2), -1).reshape(-1, 2)
 _PURSUIT = Pursuit()
 
@@ -62,41 +60,52 @@ class Pilot:
                 return Plan(_holding(0.0, turn), "looking back at the route")
             path = path + np.array([0, 0, math.pi])
 
-        room_m = self._surroundings.room_m(path) - self._robot.radius_m
-        in_the_way = np.flatnonzero(room_m < MARGIN_M)
-        if len(in_the_way):
-            self._first_seen_m = max(self._first_seen_m, in_the_way[0] * PATH_STEP_M)
-        else:
-            self._first_seen_m -= math.hypot(*moved[:2]) * (self._first_seen_m > 0)
-        if len(in_the_way) and in_the_way[0] * PATH_STEP_M <= STOP_SHORT_M and not self._detouring:
-            self._waited_s += dt_s
-            if self._waited_s < (WAIT_S if self._first_seen_m >= FROM_AFAR_M else WAIT_FOR_MOVER_S):
-                return Plan(None, "something new is in the way; waiting for it to move")
-            self._detouring = True
+        sure, radius_m = guide.doubt_m < SURE_M, self._robot.radius_m
+        room_m = self._surroundings.room_m(path, new=True) - radius_m
+        if self._should_wait(room_m, math.hypot(*moved[:2]), dt_s):
+            return Plan(None, "something new is in the way; waiting for it to move")
+        if not sure:  # A route that seems to run into a wall is not where it seems to be.
+            room_m = np.minimum(room_m, self._surroundings.room_m(path, new=False) - 0.02)
+        close = room_m[: round(STOP_SHORT_M / PATH_STEP_M) + 1]
+        if np.hypot(*path[:, :2].T).max() < 0.25:  # At the goal, which may well be by a wall.
+            self._detouring = False
         elif self._detouring:
             back = np.hypot(*path[0, :2]) < 0.15 and abs(wrap(path[3, 2])) < 0.7
-            self._detouring = not back or bool((room_m[:12] < 2 * MARGIN_M).any())
+            self._detouring = not back or close.min() < 2 * MARGIN_M
         else:
-            self._waited_s = max(0.0, self._waited_s - dt_s)
+            self._detouring = close.min() < MARGIN_M
         if self._detouring:
-            return self._go_round(path, in_the_way)
+            return self._go_round(path, np.flatnonzero(room_m < MARGIN_M), sure)
         return Plan(self._keep_clear(proposed, path, guide))
 
-    def _go_round(self, path: Array, in_the_way: Array) -> Plan:
+    def _should_wait(self, room_m: Array, driven_m: float, dt_s: float) -> bool:
+        in_the_way_m = np.flatnonzero(room_m < MARGIN_M) * PATH_STEP_M
+        if len(in_the_way_m):
+            self._first_seen_m = max(self._first_seen_m, in_the_way_m[0])
+        else:
+            self._first_seen_m -= driven_m
+        if self._detouring:
+            return False
+        if in_the_way_m.min(initial=math.inf) > STOP_SHORT_M:
+            self._waited_s = max(0.0, self._waited_s - dt_s)
+            return False
+        self._waited_s += dt_s
+        return self._waited_s < (WAIT_S if self._first_seen_m >= FROM_AFAR_M else WAIT_FOR_MOVER_S)
+
+    def _go_round(self, path: Array, in_the_way: Array, sure: bool) -> Plan:
         past = max(in_the_way.max(initial=0) + 6, 8)
-        target_m = path[min(past, len(path) - 1)]
-        way_m = self._surroundings.way_round(path, target_m, self._robot.radius_m)
+        way_m = self._surroundings.way_round(path, past, self._robot.radius_m, sure=sure)
         if way_m is None:
-            return Plan(None, "something new is in the way, and there is no room to pass")
-        x_m, y_m = way_m[min(2, len(way_m) - 1) : 6].mean(0)
+            return Plan(None, "something is in the way, and there is no room to pass")
+        x_m, y_m = way_m[min(1, len(way_m) - 1) : 5].mean(0)
         bearing = math.atan2(y_m, x_m)
         speed = 0.7 * MODEL_SPEED_M_S * np.clip((0.7 - abs(bearing)) / 0.5, 0, 1)
-        return Plan(_holding(speed, np.clip(2 * bearing, -0.8, 0.8)), "going round something new")
+        return Plan(_holding(speed, np.clip(2 * bearing, -0.8, 0.8)), "going round something")
 
     def _keep_clear(self, proposed: Array, path: Array, guide: Guide) -> Array:
         """The place on the route is never exact, so ease away from what it seems about to graze."""
         grazing = self._surroundings.risk(path[:8, :2] + _SHIFTS_M[:, None]).mean(1)
-        stiffness = X("STIFF", 0.8) * min(1.0, (0.05 / guide.doubt_m) ** X("POW", 1))
+        stiffness = 0.6 * min(1.0, 0.05 / guide.doubt_m)
         best_m = _SHIFTS_M[(grazing + stiffness * (_SHIFTS_M**2).sum(1)).argmin()]
         self._shift_m += 0.5 * (best_m - self._shift_m)
         shift_m = self._shift_m * min(1.0, np.hypot(*(path[-1] - path[0])[:2]) / 0.5) ** 2
@@ -105,11 +114,8 @@ class Pilot:
         tracked = _holding(*_PURSUIT.twists(track, np.zeros((1, 3)), abreast)[0])
         if self._homing:
             return tracked
-        share = np.clip(
-            X("B0", 0.0) + (guide.doubt_m - X("D0", 0.06)) / X("D1", 0.1) + np.hypot(*shift_m) / 0.1,
-            0,
-            X("BMAX", 1),
-        )
+        # The policy goes by this picture alone, and knows nothing of the shift.
+        share = np.clip((guide.doubt_m - 0.06 + np.hypot(*shift_m)) / 0.1, 0, 0.6)
         return share * tracked + (1 - share) * proposed
 
 
@@ -137,7 +143,7 @@ class _Homing:
             heading -= math.copysign(2 * math.pi, heading)
         self._looked_s += dt_s * (abs(heading) < 0.3)
         self.aside = abs(heading) > 0.3
-        if self._looked_s > X("LOOK", 0.6) and (left_m > 0.3 or guide.path[-1, 0] < -0.1):
+        if self._looked_s > 0.6 and (left_m > 0.3 or guide.path[-1, 0] < -0.1):
             self._looking, self.aside, self._driven_m, self._turned_rad = False, True, 0.0, 0.0
             return None
         return float(np.clip(2.4 * heading, -0.9, 0.9))

@@ -8,15 +8,13 @@ import numpy as np
 
 from retrace.geometry import Array, compose, relative
 from retrace.navigation.model import Sight
-import os
-X = lambda k, d: float(os.environ.get(k, d))
 
 SCALE_LIMITS = (0.35, 2.0)
 # Variance for each metre driven: position, heading and scale. And of heading, for each radian.
-PER_M = np.array([0.07, 0.07, 0.06, X("QS", 0.08)]) ** 2
+PER_M = np.array([0.07, 0.07, 0.06, 0.08]) ** 2
 PER_RAD = 0.04**2
-# One frame's error is much like the last one's, so each counts for less than it claims.
-CAUTION = X("CAU", 4.0)
+# A frame's error in position is much like the last one's, so it counts for less than it claims.
+CAUTION = np.array([4.0, 4.0, 1.0])
 
 
 class Reckoner:
@@ -45,7 +43,9 @@ class Reckoner:
         self._turn_rad = moved[2]
         return self.pose
 
-    def see(self, keyframes: Array, seen: Array, spreads: Array, near_logits: Array, weight: float) -> None:
+    def see(
+        self, keyframes: Array, seen: Array, spreads: Array, near_logits: Array, weight: float
+    ) -> None:
         """`seen` are the keyframes' poses in the robot's frame."""
         errors = relative(self.pose, compose(keyframes, relative(seen, np.zeros(3))))
         variances = (spreads * (1 + np.exp(-near_logits[:, None].clip(-6) / 2))) ** 2
@@ -59,19 +59,19 @@ class Reckoner:
         axes = np.array([[cos, sin, 0, 0], [-sin, cos, 0, 0], [0, 0, 1, 0]])
         expected = (axes @ self._covariance @ axes.T).diagonal() + variance
         # A great surprise means that the robot did not move as it was told.
-        self._covariance += axes.T @ np.diag(np.maximum(error**2 / 4 - expected, 0)) @ axes
+        self._covariance += axes.T @ np.diag(np.maximum(error**2 / 2 - expected, 0)) @ axes
         shared = self._covariance @ axes.T
         gain = shared @ np.linalg.inv(axes @ shared + np.diag(variance))
         change = gain @ error
         self.pose = self.pose + change[:3]
         self.scale = float(np.clip(self.scale + change[3], *SCALE_LIMITS))
         covariance = self._covariance - gain @ shared.T
-        self._covariance = (covariance + covariance.T) / 2  # Rounding would grow, and make it negative.
+        self._covariance = (covariance + covariance.T) / 2  # Or rounding would make it negative.
 
 
 def unbiased(sight: Sight) -> tuple[Array, Array]:
     """Poses and spreads. The matcher shrinks distances, when unsure toward a keyframe ahead."""
     seen, spreads = sight.poses[0], sight.spreads[0]
-    ahead_m = np.clip(X("XB", 0.3) * (spreads[:, 0].min() - 0.05), 0, 0.15)
-    gains = (X("G", 0.85), X("YS", 0.75), 1)
+    ahead_m = np.clip(0.3 * (spreads[:, 0].min() - 0.05), 0, 0.15)
+    gains = (0.85, 0.75, 1)
     return (seen - (ahead_m, 0, 0)) / gains, spreads / gains

@@ -8,10 +8,9 @@ from retrace.navigation.model import RANGES_M, SECTORS, Scan, sector_edges_rad
 
 CELL_M, REACH = 0.05, 40
 THICKNESS_M = 0.25  # Nothing is known behind a surface, but it is taken to be this thick.
-import os
-X = lambda k, d: float(os.environ.get(k, d))
 MEMORY_M = 4.0
-NEW_FROM, SOLID_FROM = X("NEW", 0.4), X("SOL", 0.3)
+MAX_ASIDE_M = 1.3
+SEEN_FROM, SOLID_FROM = 0.45, 0.3
 _AXIS_M = np.arange(-REACH, REACH + 1) * CELL_M
 _Y_M, _X_M = np.meshgrid(_AXIS_M, _AXIS_M, indexing="ij")
 _RINGS = np.rint(np.hypot(_X_M, _Y_M) / CELL_M).astype(int)
@@ -55,26 +54,33 @@ class Surroundings:
         seen = seen.reshape(-1, 3)[self._cells]
         self._grid[..., :2] += 0.5 * weight * (seen[..., :2] - self._grid[..., :2] * seen[..., 2:])
 
-    def room_m(self, points_m: Array) -> Array:
-        """How far each point is from anything that was not there at teaching."""
-        return _at(_distances_m(self._grid[..., 1] > NEW_FROM), points_m)
+    def room_m(self, points_m: Array, *, new: bool) -> Array:
+        """How far each point is from any obstacle, or from one that was not there at teaching."""
+        return _at(_distances_m(self._grid[..., int(new)] > SEEN_FROM), points_m)
 
     def risk(self, points_m: Array) -> Array:
         """How much of anything is close about each point, from 0 to 1."""
-        return _at(cv2.GaussianBlur(self._grid[..., 0], (0, 0), X("SIG", 0.16) / CELL_M), points_m)
+        return _at(cv2.GaussianBlur(self._grid[..., 0], (0, 0), 0.16 / CELL_M), points_m)
 
-    def way_round(self, route_m: Array, target_m: Array, radius_m: float) -> Array | None:
-        """Points from the robot to the target, clear of obstacles and near the route, or None."""
-        off_route_m = _distances_m(_drawn(route_m) > 0)
-        # The teacher drove there, so whatever seems to be on the route and is not new is not there.
-        solid = (self._grid[..., 1] > SOLID_FROM) | ((self._grid[..., 0] > SOLID_FROM) & (off_route_m > 0.25))
+    def way_round(self, route_m: Array, past: int, radius_m: float, *, sure: bool) -> Array | None:
+        """Points from the robot to the route, from its point `past` on. None if there is no room."""
+        off_route_m, (anything, new, planned) = (
+            _distances_m(_drawn(route_m) > 0),
+            cv2.split(self._grid),
+        )
+        # The teacher drove there, so what seems to be on the route and is not new is likely not there.
+        bar = np.where(off_route_m > 0.25, SOLID_FROM, 1.0 if sure else SEEN_FROM)
+        solid = (new > SOLID_FROM) | (anything > bar) | (off_route_m > MAX_ASIDE_M + radius_m)
         room_m = _distances_m(solid) - radius_m
         costs = 1 + off_route_m + 150 * np.maximum(0.28 - room_m, 0) ** 2 + 30 * (room_m < 0.02)
-        costs *= 1 - 0.3 * cv2.dilate(self._grid[..., 2], np.ones((7, 7)))  # Keep to one side.
-        way_m = _cheapest_way(cv2.blur(costs, (2, 2))[::2, ::2], target_m)
+        costs *= 1 - 0.45 * cv2.dilate(planned, np.ones((7, 7)))  # Keep to one side.
+        way_m = _cheapest_way(
+            cv2.blur(costs, (2, 2))[::2, ::2], route_m[min(past, len(route_m) - 1) :]
+        )
         self._grid[..., 2] = _drawn(way_m)
         # A robot that is already too close to something may still drive away from it.
-        return way_m if _at(room_m, way_m[2:9]).min(initial=1) > -0.02 else None
+        rooms_m = _at(room_m, way_m[2:4]), self.room_m(way_m[2:9], new=True) - radius_m
+        return way_m if np.concatenate(rooms_m).min(initial=1) > -0.03 else None
 
 
 def _cells(points_m: Array) -> Array:
@@ -95,11 +101,11 @@ def _distances_m(solid: Array) -> Array:
     return np.minimum(cells, 2 * REACH) * CELL_M
 
 
-def _cheapest_way(costs: Array, target_m: Array) -> Array:
-    """Spread the cost to go out from the target, on every other cell, and then walk down it."""
+def _cheapest_way(costs: Array, targets_m: Array) -> Array:
+    """Spread the cost to go out from the targets, on every other cell, and then walk down it."""
     side = len(costs)
     to_go = np.full((side + 2, side + 2), np.inf, np.float32)
-    x, y = np.clip(_cells(target_m) // 2, 0, side - 1) + 1
+    x, y = np.clip(_cells(targets_m) // 2, 0, side - 1).T + 1
     to_go[y, x], inner = 0, to_go[1:-1, 1:-1]
     steps = [
         (to_go[1 + dy : 1 + dy + side, 1 + dx : 1 + dx + side], np.hypot(dx, dy) * costs)

@@ -13,8 +13,6 @@ from retrace.routes.route import Route
 
 STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
-import os
-X = lambda k, d: float(os.environ.get(k, d))
 PHONE_LIFT = 0.17
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
@@ -167,10 +165,12 @@ def _evened(paces_m: Array, straight: Array) -> Array:
     usable = straight & (paces_m > 0.2 * np.median(paces_m))  # Not a turn, nor a pause.
     if usable.sum() < 2 * HOP:
         return np.ones(len(paces_m))
-    bell = np.hanning(int(X("BELL", 21)))
-    sums, counts = (np.convolve(np.pad(x, len(bell) // 2), bell, "valid") for x in (paces_m * usable, usable))
-    usual_m = np.percentile((sums / np.maximum(counts, 1e-6))[usable], X("PCT", 70))
-    return np.clip(usual_m * (counts + 0.5) / (sums + 0.5 * usual_m), 0.6, 2.5) ** X("EVEN", 0.8)
+    bell = np.hanning(21)
+    sums, counts = (
+        np.convolve(np.pad(x, len(bell) // 2), bell, "valid") for x in (paces_m * usable, usable)
+    )
+    usual_m = np.percentile((sums / np.maximum(counts, 1e-6))[usable], 70)
+    return np.clip(usual_m * (counts + 0.5) / (sums + 0.5 * usual_m), 0.6, 2.5) ** 0.8
 
 
 def _smoothed(values: Array) -> Array:

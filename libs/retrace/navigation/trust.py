@@ -13,7 +13,7 @@ FULL, TRUSTED_FROM = 6.0, 4.0
 KEEP_BAR, GAIN_BAR = -1.5, 4.2
 HINTED_GAIN_BAR = 2.0  # Where the robot was expected to be.
 SEQUENCE_GAIN_BAR = 0.0  # Place after place has matched in order, which look-alikes do not.
-SUDDEN_FALL = 7.5  # From the recent evidence: the robot was carried off, or its view is hidden.
+SUDDEN_FALL = 6.0  # From the recent evidence: the robot was carried off, or its view is hidden.
 STOP_BELOW = -3.0  # One frame this poor stops the robot, however much trust it has.
 PLAUSIBLE_FROM = -3.2  # Too little to drive on, but the guess is worth keeping and telling.
 STRIDE_M, JUMP_M = 0.25, 3.0
@@ -50,7 +50,7 @@ class Trust:
     def add(self, evidence: float, advance_m: float, dt_s: float, *, hinted: bool) -> None:
         """`advance_m` is how far the estimate moved with this frame."""
         self._recent_strides += 0.25 * ((STRIDE_M < advance_m < JUMP_M) - self._recent_strides)
-        if evidence < min(0.0, self._recent_evidence - SUDDEN_FALL):
+        if evidence < min(HINTED_GAIN_BAR, self._recent_evidence - SUDDEN_FALL):
             self.drop()
         if self.held:
             bar = KEEP_BAR

@@ -125,7 +125,9 @@ class Driver:
                 self._frame = picture, captured_s
                 self._changed.notify_all()
 
-    def go(self, route: Route | PathLike, *, name: str = "", stops: int | None = None, **options: Any) -> None:
+    def go(
+        self, route: Route | PathLike, *, name: str = "", stops: int | None = None, **options: Any
+    ) -> None:
         """Start a repeat. `options` are the Navigator's start_frame, goal_frame and reverse.
 
         Pass `stops` as it stood when the go was decided on, and a stop since then wins.

@@ -45,7 +45,10 @@ class Run:
             return
         if self.step.state is not State.NO_CAMERA and now_s - self._step_s > HUNG_S:
             self.miss("the program was held up", captured_s)  # And the gate has stopped the robot.
-        began_s, step = time.perf_counter(), Step(State.LOST, None, 0.0, reason="the navigator failed")
+        began_s, step = (
+            time.perf_counter(),
+            Step(State.LOST, None, 0.0, reason="the navigator failed"),
+        )
         try:
             step = self._navigator.step(pictures.decode(jpeg), captured_s)
         finally:

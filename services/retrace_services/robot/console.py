@@ -191,7 +191,9 @@ class _Server:
         if name == "record":
             driver.record(order.route)
         else:
-            go = functools.partial(driver.go, driver.route_path(order.route), reverse=order.reverse, stops=order.stops)
+            go = functools.partial(
+                driver.go, driver.route_path(order.route), reverse=order.reverse, stops=order.stops
+            )
             await asyncio.to_thread(go)
         return web.json_response({})
 

@@ -46,7 +46,12 @@ def examine(config: RobotConfig, route: Route | None, *, needs_ros: bool) -> Ite
     try:
         from retrace_services.robot import ros
     except RetraceError as error:
-        yield Check("topics", False if needs_ros or os.path.exists(JETSON_FILE) else None, "ROS 2 is not set up, so the camera is not checked either", str(error))
+        yield Check(
+            "topics",
+            False if needs_ros or os.path.exists(JETSON_FILE) else None,
+            "ROS 2 is not set up, so the camera is not checked either",
+            str(error),
+        )
         return
     with ros.ros_node(config.namespace, "retrace_doctor") as node:
         yield from _camera(ros, node, config, route)
@@ -126,7 +131,10 @@ def _clock(arrivals_s: Array, stamps_s: Array) -> Check:
     detail = f"frames arrive {offset_s:+.3f} s after their stamps, varying by {jitter_s:.3f} s"
     if jitter_s + np.diff(stamps_s).max(initial=0) + MAX_TICK_S > COMMAND_LIFE_S:
         return Check(
-            "clock", False, detail, "the robot will stutter; use a cable, smaller pictures or a higher rate"
+            "clock",
+            False,
+            detail,
+            "the robot will stutter; use a cable, smaller pictures or a higher rate",
         )
     fix = (
         "the robot takes a constant offset for a difference between clocks, and drives. If it is a "

@@ -192,7 +192,9 @@ class Bridge:
         self._camera = Camera(node, config.camera, driver.see)
         # No one kind of subscriber is sure to hear a single message, a latched one and a lossy one.
         for qos in (10, LATCHED, EVENTS):
-            node.create_subscription(Bool, "retrace/stop", self._on_stop, qos, event_callbacks=_quiet())
+            node.create_subscription(
+                Bool, "retrace/stop", self._on_stop, qos, event_callbacks=_quiet()
+            )
         for qos in (10, EVENTS):
             node.create_subscription(
                 Bool, "retrace/bump", self._on_bump, qos, event_callbacks=_quiet()
