@@ -22,6 +22,7 @@ def test_teach_then_replay(cli, folder, tmp_path):
     steps = cli("replay", tmp_path / "my route", folder, "--out", tmp_path / "replay")["steps"]
     assert len(steps) == 40
     assert steps[20].keys() == {
+        "reason",
         "state",
         "taught_frame",
         "confidence",
@@ -32,8 +33,8 @@ def test_teach_then_replay(cli, folder, tmp_path):
         "following",
         pytest.approx(20, abs=1),
     )
-    assert json.loads((tmp_path / "replay" / "steps.json").read_text()) == {"steps": steps}
-    assert (tmp_path / "replay" / "replay.png").exists()
+    assert json.loads((tmp_path / "replay" / "steps.json").read_text())["steps"] == steps
+    assert (tmp_path / "replay" / "report.html").exists()
 
 
 def test_teach_replaces_a_route_only_with_force_and_only_when_it_succeeds(

@@ -107,7 +107,7 @@ def test_the_last_picture_alone_is_no_arrival(route, drive):
 def test_a_route_of_one_keyframe_arrives_only_there(drive, elsewhere):
     route = retrace.teach(drive.frames[20:21])
     assert retrace.replay(route, [drive.frames[20]] * 15)[-1].state == "arrived"
-    assert retrace.replay(route, [elsewhere.frames[20]] * 15)[-1].state == "searching"
+    assert retrace.replay(route, elsewhere.frames[20:35])[-1].state == "searching"
 
 
 def test_small_fisheye_pictures_of_unknown_lens_localise(drive):

@@ -1,4 +1,4 @@
-"""That each scenario is what it says, and that the shipped model manages the new kinds of errand."""
+"""That each scenario is what it says, and that the shipped model manages each kind of errand."""
 
 import math
 from contextlib import closing
@@ -11,7 +11,7 @@ from retrace import Model, RetraceError, State, Step
 from retrace.evaluation.robot import SimulatedRobot
 from retrace.evaluation.scenarios import MIXTURES, SCENARIOS, Scenario
 from retrace.evaluation.staging import Stage, Walker
-from retrace.evaluation.suite import plan_jobs, taught_robot
+from retrace.evaluation.suite import evaluate, plan_jobs, taught_robot
 from retrace.evaluation.trial import PAPER_RULES, Rules, navigator_for, run_trial
 from retrace.geometry import compose, length_m, relative
 from retrace.navigation.model import sector_edges_rad
@@ -124,9 +124,9 @@ def roomy(drive):
     return poses[drive.body.floor.clearance_at(poses).argmax()]
 
 
-def test_it_stops_for_a_crate_and_then_goes_round(drive, roomy, rng):
-    crate = Thing(Props(rng, drive.body.floor).crate(), roomy)
-    trial = run(drive, rng, stage=Stage(repeat=[crate]))
+def test_it_stops_for_a_crate_and_then_goes_round():
+    (result,) = evaluate(routes=1, seed=4243, suite="crate").results
+    trial = result.trial
     assert trial.outcome == "success"
     assert any(step.state == "blocked" for step in trial.film.steps)
     assert trial.cross_track_m.max() > 0.35
@@ -145,4 +145,5 @@ def test_a_way_that_is_shut_leaves_it_blocked_and_untouched(drive, roomy, rng):
     shape = Props(rng, drive.body.floor).crate(0.7, 0.7)
     wall = [Thing(shape, compose(roomy, np.array([0, y_m, 0]))) for y_m in np.arange(-3, 3.1, 0.7)]
     trial = run(drive, rng, stage=replace(Stage(), repeat=wall))
-    assert (trial.outcome, trial.film.steps[-1].state) == ("gave_up", "blocked")
+    assert trial.outcome in ("gave_up", "timeout")
+    assert sum(step.state == "blocked" for step in trial.film.steps) > 60

@@ -1,7 +1,8 @@
 """How alike two pictures look, with nothing learned: it holds up where simulation taught nothing.
 
 Tokens are centred on their picture's mean, which is mostly its light, and then centred and whitened
-by the route's own statistics, so that what the whole route shares counts for little. The score is their mean cosine under the best shift of the whole picture.
+by the route's own statistics, so that what the whole route shares counts for little. The score
+is their mean cosine under the best shift of the whole picture.
 """
 
 from collections.abc import Iterator

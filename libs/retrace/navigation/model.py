@@ -91,7 +91,7 @@ class Model:
     def encode(self, pictures: Sequence[Array], zoom: float = 1.0, lift: float = 0.0) -> Array:
         """Tokens (B, N, C), int8, of each picture's middle 16:9.
 
-        `zoom` narrows that view, and `lift` raises it by a share of its height, where there is room.
+        `zoom` narrows that view, and `lift` raises it by a share of its height, if there is room.
         """
         views = []
         for rgb in pictures:

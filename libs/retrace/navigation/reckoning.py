@@ -51,6 +51,9 @@ class Reckoner:
         variances = (spreads * (1 + np.exp(-near_logits[:, None].clip(-6) / 2))) ** 2
         # An error in a keyframe's heading moves the robot sideways, by its distance.
         variances[:, :2] += seen[:, 1::-1] ** 2 * (variances[:, 2:] + 0.04**2)
+        # It sees too little of a large offset to the side, and must not talk the robot out of one.
+        aside_m = np.abs(relative(keyframes, self.pose)[:, 1]).min()
+        variances[:, 1] += max(0.0, aside_m - 0.12) ** 2
         shares = 1 / variances / (1 / variances).sum(0)
         error = (shares * errors).sum(0)
         variance = (shares * (variances + (errors - error) ** 2)).sum(0) * CAUTION / weight

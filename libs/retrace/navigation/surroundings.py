@@ -3,17 +3,18 @@
 import cv2
 import numpy as np
 
-from retrace.geometry import Array
+from retrace.geometry import Array, compose, relative, wrap
 from retrace.navigation.model import RANGES_M, SECTORS, Scan, sector_edges_rad
 
 CELL_M, REACH = 0.05, 40
 THICKNESS_M = 0.25  # Nothing is known behind a surface, but it is taken to be this thick.
 MEMORY_M = 4.0
 MAX_ASIDE_M = 1.3
-SEEN_FROM, SOLID_FROM = 0.45, 0.3
+SEEN_FROM, SOLID_FROM = 0.45, 0.3  # A chance that stops the robot, and one that it steers clear of.
 _AXIS_M = np.arange(-REACH, REACH + 1) * CELL_M
 _Y_M, _X_M = np.meshgrid(_AXIS_M, _AXIS_M, indexing="ij")
 _RINGS = np.rint(np.hypot(_X_M, _Y_M) / CELL_M).astype(int)
+_DEGREES = np.rint(np.degrees(np.arctan2(_Y_M, _X_M))).astype(int) % 360
 _MOVES = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y]
 
 
@@ -29,58 +30,66 @@ _REACHED, _PASSED = _within(_RING_M), _within(_RING_M - THICKNESS_M)
 
 
 class Surroundings:
+    """Its methods take and give points in the robot's frame."""
+
     def __init__(self) -> None:
-        # In the robot's frame, [y, x]: the chance of any obstacle, and of a new one; the last plan.
+        # By [y, x]: the chance of any obstacle, and of a new one; and the last way round. The grid
+        # slides by whole cells and never turns, as resampling would blur small things away.
         self._grid: Array = np.zeros((*_RINGS.shape, 3), np.float32)
-        self._cells: Array | None = None
+        self._pose = np.zeros(3)  # The robot's, from the grid's middle.
 
     def move(self, moved: Array) -> None:
-        cos, sin = np.cos(moved[2]), np.sin(moved[2])
-        turn = np.array([[cos, -sin], [sin, cos]])
-        warp = np.column_stack([turn, REACH + moved[:2] / CELL_M - turn @ (REACH, REACH)])
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        self._grid = cv2.warpAffine(self._grid, warp, _RINGS.shape, flags=flags)
+        self._pose = compose(self._pose, moved)
+        x, y = np.rint(self._pose[:2] / CELL_M)
+        self._pose[:2] -= (x * CELL_M, y * CELL_M)
+        slide = np.array([[1, 0, -x], [0, 1, -y]])
+        self._grid = cv2.warpAffine(self._grid, slide, _RINGS.shape, flags=cv2.INTER_NEAREST)
         self._grid *= np.exp(-np.hypot(*moved[:2]) / MEMORY_M)
 
     def see(self, scan: Scan, weight: float) -> None:
-        if self._cells is None:
-            edges_rad = sector_edges_rad(float(scan.hfov_rad[0]))
-            sectors = np.searchsorted(-edges_rad, -np.arctan2(_Y_M, _X_M)) - 1
-            self._cells = sectors % (SECTORS + 1) * len(_RING_M) + _RINGS  # The last is unseen.
-        seen = np.zeros((SECTORS + 1, len(_RING_M), 3), np.float32)
+        seen = np.zeros((SECTORS + 1, len(_RING_M), 3), np.float32)  # The last is out of view.
         hidden = scan.ranges @ _PASSED
         solid = scan.ranges @ _REACHED - hidden
         seen[:-1] = np.stack([solid, solid * scan.new[:, None], 1 - hidden], -1)
-        seen = seen.reshape(-1, 3)[self._cells]
+        bearings_rad = wrap(np.radians(np.arange(360)) - self._pose[2])
+        sectors = np.searchsorted(-sector_edges_rad(float(scan.hfov_rad[0])), -bearings_rad) - 1
+        seen = seen.reshape(-1, 3).take(
+            (sectors % (SECTORS + 1) * len(_RING_M))[_DEGREES] + _RINGS, 0
+        )
         self._grid[..., :2] += 0.5 * weight * (seen[..., :2] - self._grid[..., :2] * seen[..., 2:])
 
     def room_m(self, points_m: Array, *, new: bool) -> Array:
         """How far each point is from any obstacle, or from one that was not there at teaching."""
-        return _at(_distances_m(self._grid[..., int(new)] > SEEN_FROM), points_m)
+        return _at(_distances_m(self._grid[..., int(new)] > SEEN_FROM), self._on_grid(points_m))
 
     def risk(self, points_m: Array) -> Array:
         """How much of anything is close about each point, from 0 to 1."""
-        return _at(cv2.GaussianBlur(self._grid[..., 0], (0, 0), 0.16 / CELL_M), points_m)
+        nearby = cv2.GaussianBlur(self._grid[..., 0], (0, 0), 0.16 / CELL_M)
+        return _at(nearby, self._on_grid(points_m))
 
-    def way_round(self, route_m: Array, past: int, radius_m: float, *, sure: bool) -> Array | None:
-        """Points from the robot to the route, from its point `past` on. None if there is no room."""
-        off_route_m, (anything, new, planned) = (
-            _distances_m(_drawn(route_m) > 0),
-            cv2.split(self._grid),
-        )
-        # The teacher drove there, so what seems to be on the route and is not new is likely not there.
+    def way_round(self, path: Array, past: int, radius_m: float, *, sure: bool) -> Array | None:
+        """Points from the robot to the path, from its pose `past` on. None if there is no room."""
+        anything, new, planned = cv2.split(self._grid)
+        route_m = self._on_grid(path)
+        off_route_m = _distances_m(_drawn(route_m) > 0)
+        # The teacher drove there, so what seems to be on the route, and is not new, may not be.
         bar = np.where(off_route_m > 0.25, SOLID_FROM, 1.0 if sure else SEEN_FROM)
         solid = (new > SOLID_FROM) | (anything > bar) | (off_route_m > MAX_ASIDE_M + radius_m)
         room_m = _distances_m(solid) - radius_m
-        costs = 1 + off_route_m + 150 * np.maximum(0.28 - room_m, 0) ** 2 + 30 * (room_m < 0.02)
+        costs = 1 + off_route_m + 150 * np.maximum(0.28 - room_m, 0) ** 2 + 80 * (room_m < 0)
         costs *= 1 - 0.45 * cv2.dilate(planned, np.ones((7, 7)))  # Keep to one side.
-        way_m = _cheapest_way(
-            cv2.blur(costs, (2, 2))[::2, ::2], route_m[min(past, len(route_m) - 1) :]
-        )
+        targets_m = route_m[min(past, len(route_m) - 1) :]
+        way_m = _cheapest_way(cv2.blur(costs, (2, 2))[::2, ::2], targets_m)
         self._grid[..., 2] = _drawn(way_m)
         # A robot that is already too close to something may still drive away from it.
-        rooms_m = _at(room_m, way_m[2:4]), self.room_m(way_m[2:9], new=True) - radius_m
-        return way_m if np.concatenate(rooms_m).min(initial=1) > -0.03 else None
+        new_room_m = _at(_distances_m(new > SEEN_FROM), way_m[2:9]) - radius_m
+        if min(_at(room_m, way_m[2:4]).min(initial=1), new_room_m.min(initial=1)) <= -0.03:
+            return None
+        return relative(self._pose, np.pad(way_m, ((0, 0), (0, 1))))[:, :2]
+
+    def _on_grid(self, points_m: Array) -> Array:
+        cos, sin = np.cos(self._pose[2]), np.sin(self._pose[2])
+        return self._pose[:2] + points_m[..., :2] @ np.array([[cos, sin], [-sin, cos]])
 
 
 def _cells(points_m: Array) -> Array:
