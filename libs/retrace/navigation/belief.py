@@ -34,7 +34,8 @@ class Belief:
         here = np.searchsorted(self._arcs_m, self.arc_m)
         near = self._arcs_m[max(0, here - BAND_KEYFRAMES) : here + BAND_KEYFRAMES + 1]
         spacing_m = max(0.12, (near[-1] - near[0]) / max(1, len(near) - 1))
-        expected_m = moved_m + self._slip_m * (not sure)
+        # It may do more than it is told, as in a replay. To believe in much less would pin it.
+        expected_m = moved_m + max(self._slip_m, -0.4 * abs(moved_m)) * (not sure)
         reach = math.ceil((abs(expected_m) + 3 * spacing_m) / BIN_M)
         moves_m = np.arange(-reach, reach + 1) * BIN_M
         usual = np.exp(-0.5 * ((moves_m - expected_m) / (0.03 + 0.5 * abs(self._slip_m))) ** 2)

@@ -103,7 +103,10 @@ class Localiser:
         scored = belief.keyframes_to_score()
         scores = np.maximum(self._appearance.scores(tokens[0], scored), 0.02)
         if not blank and not astray:
-            belief.weigh_appearance(scored, scores)
+            # From another height it looks most like some one keyframe for metres on end.
+            belief.weigh_appearance(
+                scored, scores ** (0.3 if survey.by_phone and trust.held else 1)
+            )
         keyframes = window(survey.arcs_m, belief.arc_m, self._window_m)
         sight = self._model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
         turned_rad = astray * np.abs(wrap(survey.poses[keyframes, 2] - reckoner.pose[2])).min()

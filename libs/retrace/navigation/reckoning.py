@@ -9,7 +9,7 @@ import numpy as np
 from retrace.geometry import Array, compose, relative
 from retrace.navigation.model import Sight
 
-SCALE_LIMITS = (0.35, 2.0)
+SCALE_LIMITS = (0.45, 2.0)
 # Variance for each metre driven: position, heading and scale. And of heading, for each radian.
 PER_M = np.array([0.07, 0.07, 0.06, 0.08]) ** 2
 PER_RAD = 0.04**2
@@ -62,7 +62,7 @@ class Reckoner:
         axes = np.array([[cos, sin, 0, 0], [-sin, cos, 0, 0], [0, 0, 1, 0]])
         expected = (axes @ self._covariance @ axes.T).diagonal() + variance
         # A great surprise means that the robot did not move as it was told.
-        self._covariance += axes.T @ np.diag(np.maximum(error**2 / 2 - expected, 0)) @ axes
+        self._covariance += axes.T @ np.diag(np.maximum(error**2 / (4, 4, 2) - expected, 0)) @ axes
         shared = self._covariance @ axes.T
         gain = shared @ np.linalg.inv(axes @ shared + np.diag(variance))
         change = gain @ error
