@@ -124,16 +124,18 @@ def test_a_dead_picture_gives_zero_within_a_second_and_never_arrives(fault, at, 
 
 
 def test_after_a_fault_it_must_find_its_place_again(route, drive, elsewhere):
-    def after_a_gap(rgb):
+    def after_a_gap(rgb, *, told):
         navigator = Navigator(route)
         for index in range(20):
             navigator.step(drive.frames[index], index / 4)
-        navigator.miss()
+        if told:
+            navigator.miss()
         return navigator.step(rgb, 9)
 
-    assert after_a_gap(drive.frames[20]).speed_m_s > 0
-    moved = after_a_gap(elsewhere.frames[20])
-    assert (moved.speed_m_s, moved.confidence) == (0, 0)
+    assert after_a_gap(drive.frames[20], told=True).speed_m_s > 0
+    for told in (True, False):
+        moved = after_a_gap(elsewhere.frames[20], told=told)
+        assert (moved.speed_m_s, moved.confidence) == (0, 0)
 
 
 def test_the_navigator_keeps_to_a_users_profile(route, drive, tmp_path):

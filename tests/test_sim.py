@@ -14,7 +14,7 @@ from retrace.navigation.pursuit import Track
 from retrace.sim.body import Body
 from retrace.sim.catalogue import open_scene
 from retrace.sim.floor import map_floor
-from retrace.sim.oracle import Oracle
+from retrace.sim.oracle import Oracle, widened
 from retrace.sim.planner import Planner
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Camera, Lighting
@@ -141,7 +141,7 @@ def test_no_seed_makes_training_and_evaluation_share_a_world():
 
 def test_culling_changes_no_picture(drive):
     plain = MeshScene(*generate_world(900_000))
-    plain._visible_tiles = lambda *_: range(len(plain._tile_centres))
+    plain._visible_tiles = lambda *_: np.arange(len(plain._tile_centres))
     for pose, frame in list(zip(drive.poses, drive.frames, strict=True))[::10]:
         assert (plain.render(pose, Camera(), Lighting()) != frame).any(2).mean() < 0.01
 
@@ -151,7 +151,7 @@ def test_every_kind_of_world_has_routes_that_the_oracle_repeats_untouched(seed, 
     body = Body(open_scene(seed).floor_map(0.6), 0.18)
     taught = Teacher().drive(Planner(body.floor, 0.33), body, rng)
     assert 5 <= length_m(taught) <= 25
-    repeated = Oracle().drive(Track(taught).widened(body.floor), 600)
+    repeated = Oracle().drive(widened(Track(taught), body.floor), 600)
     assert not body.touches(repeated)
     assert np.linalg.norm(repeated[-1, :2] - taught[-1, :2]) < 0.12
 
@@ -160,7 +160,7 @@ def test_a_path_is_straight_where_it_can_be_and_keeps_its_distance(tmp_path, rng
     floor = opened(room(), tmp_path / "a.glb").floor_map(0.6)
     planner, kinds = Planner(floor, 0.4), set()
     for _ in range(40):
-        corners = planner.random_path(rng, (3, 9))
+        corners, _ = planner.random_leg(rng, planner.random_place(rng), (3, 9))
         assert floor.clearance_at(Track.through(corners).poses).min() > 0.35
         if floor.clearance_at(np.linspace(corners[0], corners[-1], 400)).min() > 0.4:
             assert len(corners) == 2

@@ -117,6 +117,12 @@ def test_the_shipped_model_manages(name, drive, rng):
     assert min(step.speed_m_s for step in trial.film.steps) >= 0  # It never backs up.
 
 
+def test_it_drives_home_along_a_route_that_begins_with_a_turn_on_the_spot(drive, rng):
+    turn = drive.poses[0] - np.outer(np.linspace(1.2, 0.1, 12), (0, 0, 1))
+    poses = np.vstack([turn, drive.poses[:20]])
+    assert run(drive, rng, SCENARIOS["reverse"], poses=poses).outcome == "success"
+
+
 @pytest.fixture
 def roomy(drive):
     """The place on the route with the most room about it, away from both ends."""

@@ -77,8 +77,12 @@ class Job:
 
     def __post_init__(self) -> None:
         scenario = self.scenario(0)
-        if self.rules.oracle_subgoals and (scenario.start != "start" or scenario.carried):
-            raise RetraceError(f"the suite {self.suite} tests localisation; drop --oracle-subgoals")
+        if self.rules.oracle_subgoals and (
+            scenario.start != "start" or scenario.carried or scenario.teacher.total_m
+        ):
+            raise RetraceError(
+                f"the suite {self.suite} does not fit the paper's protocol; drop --oracle-subgoals"
+            )
 
     def scenario(self, index: int) -> Scenario:
         return SCENARIOS[scenario_name(self.suite, self.seed, index)]

@@ -127,7 +127,7 @@ class Localiser:
         abreast_m = float(survey.abreast_m(reckoner.pose[None], belief.arc_m, astray)[0])
         remaining_m = self._onward * (self._goal_m - abreast_m) / min(reckoner.scale, 1.0)
         fix = Fix(self._guess(), trust.confidence, remaining_m)
-        if not trust.may_drive or (aside and reckoner.spread_m > MAX_SPREAD_M):
+        if not trust.may_drive or ((aside or blank) and reckoner.spread_m > MAX_SPREAD_M):
             heading_rad = wrap(self._here()[2] - reckoner.pose[2]) * trust.plausible
             return replace(fix, heading_rad=float(heading_rad))
         doubt_m = float((sight.spreads[0] * ARC_SCALE)[:, 1:].sum(1).min())

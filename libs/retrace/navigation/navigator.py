@@ -24,6 +24,7 @@ from retrace.routes.route import Route
 COMMAND_TTL_S = 0.5  # From the capture of its picture.
 MAX_TICK_S = 1.0  # After a longer gap the base has timed out, and stopped by itself.
 CLOCK_RESET_S = 5.0  # A time this far back is a clock that was set, and not an old frame.
+LONG_GAP_S = 3.0  # Between frames. It counts as blindness, though no one called `miss`.
 INTERRUPTED_S = 0.6  # Blind for longer, it finds its place again before it moves.
 WAIT_BEFORE_SEARCH_S = 1.0
 SEARCH_YAW_RATE_RAD_S = 0.6
@@ -104,7 +105,7 @@ class Navigator:
             self._time_s = float(time_s)
         if dt_s <= 0:
             return self.miss("the frame is no newer than the last")
-        self._blind_s += dt_s * (self._last.state is State.NO_CAMERA)
+        self._blind_s += dt_s * (self._last.state is State.NO_CAMERA or dt_s > LONG_GAP_S)
         dt_s = min(dt_s, MAX_TICK_S)
         if fault := self._camera.fault(rgb, self._hold_last_command(dt_s), dt_s):
             self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0, reason=fault)
@@ -144,7 +145,7 @@ class Navigator:
         self._goal.observe(fix.remaining_m, dt_s, seen=not self._pilot.aside)
         if self._goal.reached:
             return replace(step, state=State.ARRIVED, reason="it drove up to the goal")
-        if not self._goal.ahead:
+        if not self._goal.ahead and not self._pilot.aside:
             reason = "it is past the goal, or at it without having driven there"
             return replace(step, state=State.LOST, reason=reason)
         batch, self._memory = self._model.steer(fix.sight, self._memory)

@@ -138,7 +138,7 @@ class _Homing:
             self._looking, self._looked_s = self._driven_m > HOP_M or there, 0.0
         if not self._looking:
             return None
-        heading = float(guide.path[0, 2])
+        heading = float(guide.path[-1 if left_m < 0.2 else 0, 2])  # A route may begin with a turn.
         if abs(heading) > 2 and heading * self._turned_rad > 0:
             heading -= math.copysign(2 * math.pi, heading)
         self._looked_s += dt_s * (abs(heading) < 0.3)
