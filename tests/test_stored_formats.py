@@ -9,6 +9,7 @@ import retrace
 from retrace.navigation.bundle import Bundle
 from retrace.registry.store import Store
 from retrace.registry.versions import Registry
+from retrace.robot.drives import list_drives
 from retrace.training.log import RunLog
 from retrace.training.shards import read_shard
 
@@ -42,3 +43,14 @@ def test_a_registry_and_its_bundle_open_whole():
     assert (version.recipe, registry.score(version).success) == ({"seed": 7}, 0.9)
     bundle = Bundle(FORMAT_1 / "registry" / "bundles" / version.id)
     assert (bundle.id, bundle.files()) == (version.id, dict(registry.files(version)))
+
+
+def test_a_shard_with_obstacles_opens_whole():
+    (episode,) = read_shard(FORMAT_1.with_name("format-2") / "short.shard")
+    assert episode.repeat.ranges_m[episode.repeat.is_new].tolist() == [0.5, 0.5]
+
+
+def test_a_robots_run_log_opens_whole():
+    ((log, drive),) = list_drives(FORMAT_1 / "drives")
+    assert (drive.reason, drive.robot.max_speed_m_s) == ("someone pressed stop", 0.2)
+    assert len(retrace.replay(retrace.Route.load(FORMAT_1 / "short.route"), log)) == 2
