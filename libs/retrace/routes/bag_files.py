@@ -5,7 +5,7 @@ import logging
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PosixPath
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -16,7 +16,7 @@ from mcap.stream_reader import StreamReader
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
-from retrace.errors import RetraceError
+from retrace.errors import RetraceError, describe
 from retrace.routes import folders
 
 MCAP_MAGIC = b"\x89MCAP0\r\n"  # At both ends of a file that was closed.
@@ -34,13 +34,14 @@ class Bag:
     """Open until `stack` closes."""
 
     def __init__(self, path: Path, stack: ExitStack) -> None:
+        self._path = path = path.parent if path.name == "metadata.yaml" else path
         ros1 = path.is_file() and path.suffix.lower() not in folders.ROS2_SUFFIXES
         self._parts: list[Any] = (
             [stack.enter_context(rosbag1.Reader(path))]
             if ros1
             else [_open_ros2(part, stack) for part in _ros2_parts(path)]
         )
-        # Camera messages are the same in every release, and Humble's bags do not define them.
+        # The messages we read are the same in every release, and Humble's bags do not define them.
         types = get_typestore(Stores.ROS1_NOETIC if ros1 else Stores.ROS2_HUMBLE)
         self._deserialize = types.deserialize_ros1 if ros1 else types.deserialize_cdr
 
@@ -53,12 +54,41 @@ class Bag:
                     counts[connection.topic] += connection.msgcount
         return +counts
 
+    def choose(self, counts: Counter[str], wanted: str | None, unit: str, option: str) -> str:
+        """The wanted topic among `counts`, or else the only one."""
+        found = [name for name in counts if wanted is None or name.strip("/") == wanted.strip("/")]
+        if len(found) == 1:
+            return found[0]
+        cause = f"{unit} on several topics" if wanted is None else f"no {unit} on {wanted}"
+        listed = ", ".join(f"{name} ({count} {unit})" for name, count in sorted(counts.items()))
+        raise RetraceError(f"{self._path} has {cause}; choose one with {option}: {listed}")
+
     def messages(self, topic: str) -> Iterator[tuple[Any, float]]:
-        """Each message, with the time in seconds when it was recorded."""
+        """Each message of a topic with headers, and the time in seconds that it tells of."""
+        last_stamp_s = delay_s = 0.0
         for part in self._parts:
             if connections := [each for each in part.connections if each.topic == topic]:
-                for connection, time_ns, data in part.messages(connections):
-                    yield self._deserialize(data, connection.msgtype), time_ns / 1e9
+                for connection, recorded_ns, data in part.messages(connections):
+                    message = self._deserialize(data, connection.msgtype)
+                    # The header says when, unless the driver leaves it as it was.
+                    stamp_s = message.header.stamp.sec + message.header.stamp.nanosec / 1e9
+                    if stamp_s not in (0, last_stamp_s):
+                        last_stamp_s, delay_s = stamp_s, recorded_ns / 1e9 - stamp_s
+                    yield message, recorded_ns / 1e9 - delay_s
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong inside is put down to the bag."""
+    try:
+        yield
+    except RetraceError:
+        raise
+    except Exception as error:  # Damage surfaces from SQLite, YAML, three codecs and struct alike.
+        raise RetraceError(
+            f"the bag {path} is truncated, damaged or unreadable ({describe(error)}); copy it "
+            "again, or mend it with `rosbag reindex` (ROS 1) or `ros2 bag reindex`"
+        ) from None
 
 
 def _ros2_parts(path: Path) -> list[Path]:

@@ -19,6 +19,7 @@ __all__ = [
     "Frame",
     "Recording",
     "Source",
+    "is_bag",
     "open_recording",
     "open_reel",
     "read_frames",
@@ -64,7 +65,7 @@ def _open_path(path: Path, topic: str | None) -> Reel:
     path.stat()
     if not (path.is_dir() or path.is_file()):
         raise RetraceError(f"{path} is a device or a pipe; give {KINDS}")
-    if _is_bag(path):
+    if is_bag(path):
         from retrace.routes.bags import open_bag
 
         return open_bag(path, topic)
@@ -82,7 +83,7 @@ def _open_path(path: Path, topic: str | None) -> Reel:
     return open_video(path)
 
 
-def _is_bag(path: Path) -> bool:
+def is_bag(path: Path) -> bool:
     if path.is_dir():  # A folder of pictures may have a metadata.yaml of its own.
         return bool(folders.files_in(path, (*folders.ROS2_SUFFIXES, ".zstd"))) or (
             (path / "metadata.yaml").exists() and not folders.files_in(path, folders.SUFFIXES)
