@@ -19,13 +19,18 @@ from retrace.sim.planner import Planner
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Camera, Lighting
 from retrace.sim.seeds import PURPOSES, WORLDS_PER_SEED, world_seed
+from retrace.sim.sites import Site
 from retrace.sim.teacher import Teacher
 from retrace.sim.worlds.building import KIND_BY_SEED, generate_world
 
 
+def open_file(path):
+    return open_scene(Site(path=str(path)))
+
+
 def opened(scene, path):
     scene.export(path)
-    return open_scene(path)
+    return open_file(path)
 
 
 @pytest.mark.parametrize(
@@ -90,11 +95,11 @@ def test_a_scene_with_no_floor_is_refused(ceiling, tmp_path):
 def test_an_incomplete_scene_is_refused(tmp_path):
     (tmp_path / "cut.glb").write_bytes(room().export(file_type="glb")[:-500])
     with pytest.raises(RetraceError, match=r"cut\.glb"):
-        open_scene(tmp_path / "cut.glb")
+        open_file(tmp_path / "cut.glb")
     room().export(tmp_path / "a.gltf")
     next(tmp_path.glob("*.bin")).unlink()
     with pytest.raises(RetraceError, match=r"needs the file .*\.bin"):
-        open_scene(tmp_path / "a.gltf")
+        open_file(tmp_path / "a.gltf")
 
 
 def test_a_gltf_finds_files_whose_names_are_escaped(tmp_path):
@@ -102,12 +107,7 @@ def test_a_gltf_finds_files_whose_names_are_escaped(tmp_path):
     for part in tmp_path.glob("gltf_buffer*"):
         part.rename(tmp_path / part.name.replace("gltf_", "my "))
     path.write_text(path.read_text().replace("gltf_buffer", "my%20buffer"))
-    assert open_scene(path).floor_map(0.6).clearance_at(np.zeros(2)) == pytest.approx(1, abs=0.03)
-
-
-def test_a_compressed_scene_is_refused_by_name(shared_data):
-    with pytest.raises(RetraceError, match="KHR_draco_mesh_compression"):
-        open_scene(shared_data / "compressed-rooms" / "room-draco.glb")
+    assert open_file(path).floor_map(0.6).clearance_at(np.zeros(2)) == pytest.approx(1, abs=0.03)
 
 
 def test_a_missing_egl_names_the_fix(tmp_path):

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from retrace.files import make_folder
-from retrace_cli.output import Commands, Output, add_model_option
+from retrace.sim.sites import Sources
+from retrace_cli.output import Commands, Output, add_model_option, record_values
 
 if TYPE_CHECKING:
     from retrace.evaluation.suite import Job, Result
@@ -34,13 +35,7 @@ def add_commands(commands: Commands) -> None:
 
     for name, parser in (("demo", demo), ("eval", evaluate)):
         add_model_option(parser)
-        parser.add_argument(
-            "--scene",
-            action="append",
-            default=[],
-            metavar="FILE",
-            help="a .glb or .gltf in place of generated worlds; may be repeated",
-        )
+        add_source_options(parser)
         parser.add_argument(
             "--seed", type=int, default=0, metavar="K", help="of worlds, routes and noise"
         )
@@ -59,18 +54,36 @@ def add_commands(commands: Commands) -> None:
         parser.set_defaults(run=_evaluate)
 
 
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    """A flag for each field of `Sources`, for `record_values` to read."""
+    group = parser.add_argument_group("your own scenes")
+    for name, field in Sources.model_fields.items():
+        group.add_argument(
+            *(f"--{name}", "--episodes") if name == "pointnav" else (f"--{name}",),
+            action="append" if name == "scene" else "store",
+            default=argparse.SUPPRESS,
+            metavar="FILE" if name in ("scene", "pointnav") else "X",
+            help=f"{field.description}{'; may be repeated' * (name == 'scene')}",
+        )
+
+
 def _evaluate(options: argparse.Namespace) -> Output:
     from retrace.evaluation import metrics, report, suite, trial
     from retrace.sim.scene import Camera
 
     rules, routes = trial.PAPER_RULES if options.oracle_subgoals else trial.Rules(), options.routes
+    sources = Sources(**record_values(options, Sources))
     if options.command == "demo":
-        routes = len(options.scene) or 1
+        routes = len(sources.scene) or 1
         if not options.remote:
             rules = trial.Rules(camera=Camera(width_px=640, height_px=360))
-    scenes = options.scene
     jobs = suite.plan_jobs(
-        scenes, routes=routes, seed=options.seed, suite=options.suite, rules=rules
+        sources,
+        routes=routes,
+        seed=options.seed,
+        suite=options.suite,
+        rules=rules,
+        remote=options.remote,
     )
     make_folder(options.out)  # Fail now, not after the work.
     if options.remote:

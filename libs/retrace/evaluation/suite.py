@@ -2,10 +2,10 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -18,7 +18,7 @@ from retrace.evaluation.scenarios import PHONE, SCENARIOS, Scenario, scenario_na
 from retrace.evaluation.staging import set_stage
 from retrace.evaluation.trial import Rules, Trial, navigator_for, run_trial
 from retrace.files import PathLike
-from retrace.geometry import Array
+from retrace.geometry import Array, length_m
 from retrace.navigation.bundle import Bundle
 from retrace.navigation.model import Model
 from retrace.sim.body import Body
@@ -27,6 +27,7 @@ from retrace.sim.floor import FloorMap
 from retrace.sim.planner import Planner
 from retrace.sim.scene import Scene
 from retrace.sim.seeds import world_seed
+from retrace.sim.sites import EPISODES_PER_SCENE, Site, Sources
 from retrace.workers import run_jobs
 
 ROBOT_HEIGHT_M = 0.6
@@ -67,7 +68,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Job:
-    """Routes in one scene. Each index, with the seed, gives a route."""
+    """Routes in one scene. Each index, with the seed, gives a route, or has a site's episode."""
 
     scene: SceneId
     indices: tuple[int, ...]
@@ -83,6 +84,11 @@ class Job:
             raise RetraceError(
                 f"the suite {self.suite} does not fit the paper's protocol; drop --oracle-subgoals"
             )
+        if isinstance(self.scene, Site) and self.scene.episodes:
+            if scenario.teacher.homecomings or scenario.teacher.total_m:
+                raise RetraceError(f"the suite {self.suite} plans its own routes; drop --episodes")
+            if len(self.scene.episodes) != len(self.indices):
+                raise RetraceError("a job has episodes, but not one for each index; give as many")
 
     def scenario(self, index: int) -> Scenario:
         return SCENARIOS[scenario_name(self.suite, self.seed, index)]
@@ -90,40 +96,64 @@ class Job:
 
 def evaluate(
     model: PathLike | None = None,
-    scenes: Sequence[PathLike] = (),
+    sources: Sources | Sequence[PathLike] = (),
     *,
     workers: int | None = None,
     progress: bool = False,
     **plan: Any,
 ) -> Evaluation:
     """Evaluate on this machine's cores. `plan` takes the keywords of `plan_jobs`."""
-    jobs = plan_jobs(scenes, **plan)
+    jobs = plan_jobs(sources, **plan)
     return gather(jobs, run_locally(model, jobs, workers), progress=progress)
 
 
 def plan_jobs(
-    scenes: Sequence[PathLike] = (),
+    sources: Sources | Sequence[PathLike] = (),
     *,
     routes: int = 50,
     seed: int = 0,
     suite: str = "standard",
     rules: Rules | None = None,
     purpose: str = "evaluation",
+    remote: bool = False,
 ) -> list[Job]:
-    """`routes` routes in all, shared evenly among the scenes, or each in a new world."""
-    if not max(1, len(scenes)) <= routes <= MAX_ROUTES:
-        raise RetraceError(f"routes is {routes}; give {max(1, len(scenes))} to {MAX_ROUTES:,}")
+    """`routes` routes in all, shared evenly among the sites, or each in a new world.
+
+    No episode is driven twice, so there may be fewer. `remote` is that of `Sources.sites`.
+    """
+    if not isinstance(sources, Sources):
+        sources = Sources(scene=tuple(sources))
+    least = 1 if sources.pointnav else max(1, len(sources.scene))
+    if not least <= routes <= MAX_ROUTES:
+        raise RetraceError(f"routes is {routes}; give {least} to {MAX_ROUTES:,}")
     first_world, rules = world_seed(purpose, seed, 0), rules or Rules()
-    if not scenes:
+    if not (sites := sources.sites(min(routes, EPISODES_PER_SCENE), remote=remote)):
         return [Job(first_world + index, (index,), seed, suite, rules) for index in range(routes)]
-    # The scenes take turns, so that a bad one fails early.
-    stride = len(scenes) * ROUTES_PER_JOB
-    return [
-        Job(Path(scene), indices, seed, suite, rules)
-        for first in range(0, routes, stride)
-        for offset, scene in enumerate(scenes)
-        if (indices := tuple(range(first + offset, min(first + stride, routes), len(scenes))))
+    jobs = [
+        Job(site.with_episodes(first, len(part)), part, seed, suite, rules)
+        for site, indices in _share(sites, routes)
+        for first in range(0, len(indices), ROUTES_PER_JOB)
+        if (part := tuple(indices[first : first + ROUTES_PER_JOB]))
     ]
+    return sorted(jobs, key=lambda job: job.indices)  # They take turns, so a bad one fails early.
+
+
+def _share(sites: Sequence[Site], routes: int) -> list[tuple[Site, list[int]]]:
+    """Deal out the indices: one to each scene, before a second floor of any."""
+    dealt, shares = Counter[str](), []
+    for site in sites:
+        dealt[site.path] += 1
+        shares.append((dealt[site.path], site))
+    hands: list[tuple[Site, list[int]]] = [(s, []) for _, s in sorted(shares, key=lambda s: s[0])]
+    turns = (
+        indices
+        for turn in range(routes)
+        for site, indices in hands
+        if turn < (len(site.episodes) or routes)
+    )
+    for index, indices in zip(range(routes), turns, strict=False):
+        indices.append(index)
+    return hands
 
 
 def run_locally(
@@ -147,7 +177,10 @@ def gather(
                 results.append(named if films <= FILMS else named.without_film())
             bar.update(len(job.indices))
     if not results:
-        raise RetraceError("no route of 5 m or more fits; give a larger scene, in metres with Y up")
+        raise RetraceError(
+            "no route of 5 m or more fits, nor any episode; check --up and --scale, "
+            "or give a larger scene"
+        )
     results.sort(key=lambda result: result.index)
     return Evaluation(results, routes - len(results), jobs[0].rules)
 
@@ -183,10 +216,13 @@ def taught_robot(scene: Scene, job: Job, index: int) -> SimulatedRobot | None:
         floor = scene.floor_map(max(ROBOT_HEIGHT_M, np.ceil(2 * highest.height_m) / 2 + 0.1))
         planner = Planner(floor, scenario.clearance_m)
     except RetraceError as error:
-        raise RetraceError(f"cannot use the scene {job.scene}: {error}") from None
+        raise RetraceError(f"cannot use the scene {scene_name(job.scene)}: {error}") from None
     body = Body(floor, rules.radius_m, rules.speed_noise, rules.yaw_rate_noise_rad_s)
+    episode = job.scene.episode(job.indices.index(index)) if isinstance(job.scene, Site) else None
+    needs_room = scenario.things or scenario.start == "anywhere"
     for _ in range(STAGINGS):
-        if (poses := scenario.teacher.drive(planner, body, rng)) is None:
+        poses = scenario.teacher.drive(planner, body, rng, episode)
+        if poses is None or (needs_room and length_m(poses) < scenario.teacher.length_m[0]):
             break
         if stage := set_stage(scenario.things, floor, poses, rng):
             return SimulatedRobot(scene, body, poses, rules, rng, scenario, stage)

@@ -1,24 +1,23 @@
-"""Opening a scene by what names it: a seed for a generated world, or a glTF file."""
-
-from pathlib import Path
+"""Opening a scene by what names it: a seed for a generated world, or a site."""
 
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Scene
+from retrace.sim.sites import Site
 from retrace.sim.worlds.building import generate_world, kind_of
 
-SceneId = int | Path
+SceneId = int | Site
 
 
 def open_scene(scene_id: SceneId, kind: str | None = None) -> Scene:
     """`kind` is that of a generated world. A user's scene can only be made "bare"."""
     if isinstance(scene_id, int):
         return MeshScene(*generate_world(scene_id, kind), closed=True)
-    from retrace.sim.gltf import load_gltf  # trimesh is slow to import, and most workers need none.
+    from retrace.sim.survey import load_site  # trimesh is slow to import, and most need none.
 
-    mesh, textures = load_gltf(scene_id)
+    mesh, textures, origin_m = load_site(scene_id)
     if kind == "bare":
         textures = textures.mean((1, 2), keepdims=True).astype(textures.dtype)
-    return MeshScene(mesh, textures)
+    return MeshScene(mesh, textures, origin_m=origin_m)
 
 
 def scene_name(scene_id: SceneId, kind: str | None = None) -> str:

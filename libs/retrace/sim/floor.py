@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
+from scipy.spatial import KDTree
 
 from retrace.errors import RetraceError
 from retrace.geometry import Array
@@ -14,7 +15,9 @@ CELL_M = 0.025
 MAX_CELLS_A_SIDE = 4000  # Past 100 m, cells grow instead.
 MAX_SIDE_M = 400.0
 MIN_FLOOR_M2, SKY_M2 = 2.0, 1000.0
-LEVELS_TRIED, COARSE_CELLS = 16, 257
+LEVELS_TRIED, COARSE_CELLS = 48, 257
+STOREY_M = 1.8  # The least from one floor to the next.
+UNEVEN_M, PATCH_M = 0.15, 0.5  # How far a scanned floor may stray, and over what it is flat.
 STEP_M = 0.05  # Carpets and sills up to this height are floor.
 
 
@@ -45,44 +48,68 @@ class FloorMap:
         return np.where(hits.any(0), steps_m[hits.argmax(0)], np.inf)
 
 
-def floor_height_m(corners: Array) -> float:
-    """The highest level surface that most of the scene stands over. `corners` is (T, 3, 3), z up.
+@dataclass(frozen=True)
+class Storeys:
+    heights_m: tuple[float, ...] = ()  # From the lowest.
+    squatness: float = 0.0  # The main floor's area over the square of a storey's height.
 
-    A slab's underside, the ground outside and a sky box's bottom are lower, and little stands over
-    a shelf or a ceiling.
+
+def find_storeys(corners: Array) -> Storeys:
+    """The floors of a scene. `corners` is (T, 3, 3), z up.
+
+    The main one is the highest level surface that most of the scene stands over. A slab's
+    underside, the ground outside and a sky box's bottom are lower, and little stands over a shelf
+    or a ceiling. Any other is a storey away, and has a fair share of its area and its walls.
     """
     corners = _main_island(corners)
     heights_m, level_m2 = corners[:, :, 2].mean(1), _level_areas_m2(corners)
     # What stands counts by its area, but not the long, low edge of a slab, nor a sky box.
     areas_m2 = _areas_m2(corners)
     weights = np.minimum(areas_m2, np.ptp(corners[:, :, 2], axis=1) ** 2) * (areas_m2 < SKY_M2)
+    upright = np.abs(_area_vectors_m2(corners)[:, 2]) < 0.3 * areas_m2
     cells = _coarse_cells(corners)
     columns, rows = np.rint(cells.mean(1)).astype(int).T
     by_cm, members = np.unique(np.rint(100 * heights_m), return_inverse=True)
-    support, untried_m2 = {}, level_m2.copy()
+    support, walls, floor_m2, untried_m2 = {}, {}, {}, level_m2.copy()
     for _ in range(LEVELS_TRIED):
-        height_m = by_cm[np.bincount(members, untried_m2).argmax()] / 100
-        level = (np.abs(heights_m - height_m) <= 0.025) & (untried_m2 > 0)  # A scan is not flat.
+        height_m = float(by_cm[np.bincount(members, untried_m2).argmax()] / 100)
+        rise_m = heights_m - height_m
+        level = (np.abs(rise_m) <= 0.025) & (untried_m2 > 0)  # A scan is not flat.
         if untried_m2[level].sum() < MIN_FLOOR_M2:
             break
         untried_m2[level] = 0
-        over = _footprint(cells[level])[rows, columns] > 0
-        support[float(height_m)] = weights[over & (heights_m > height_m)].sum()
-    most = max(support.values(), default=0)
-    if most <= 0.2 * weights.sum():
-        raise RetraceError(
-            f"no floor: it has no level surface of {MIN_FLOOR_M2:g} square metres that the rest "
-            "stands on; give a scene in metres with Y up"
-        )
-    return max(height_m for height_m, weight in support.items() if weight >= 0.7 * most)
+        over = (_footprint(cells[level])[rows, columns] > 0) & (rise_m > 0)
+        support[height_m] = weights[over].sum()
+        walls[height_m] = weights[over & upright & (rise_m < STOREY_M + 0.5)].sum()
+        floor_m2[height_m] = level_m2[np.abs(rise_m) <= STEP_M].sum()
+    if (most := max(support.values(), default=0)) <= 0.2 * weights.sum():
+        return Storeys()
+    main_m = max(height_m for height_m, weight in support.items() if weight >= 0.7 * most)
+    floors_m = [main_m]
+    while others := {
+        height_m: weight
+        for height_m, weight in walls.items()
+        if weight > 0.25 * walls[main_m]
+        and floor_m2[height_m] > 0.25 * floor_m2[main_m]
+        and np.abs(np.subtract(floors_m, height_m)).min() >= STOREY_M
+    }:
+        best_m = max(others, key=others.__getitem__)
+        slab_m = (h for h in others if others[h] >= 0.7 * others[best_m] and h < best_m + STOREY_M)
+        floors_m.append(max(slab_m))
+    tops_m = corners[:, :, 2].max(1)
+    order = np.argsort(tops_m)
+    top_m = tops_m[order[np.searchsorted(weights[order].cumsum(), 0.9 * weights.sum())]]
+    storey_m = max(STOREY_M, (top_m - min(floors_m)) / len(floors_m))
+    return Storeys(tuple(sorted(floors_m)), floor_m2[main_m] / storey_m**2)
 
 
 def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
     """Map a scene whose floor is at z = 0. What overhangs above the robot is no obstacle."""
+    corners = _evened(corners)
     on_floor = (np.abs(corners[:, :, 2]).max(1) <= STEP_M) & (_level_areas_m2(corners) > 0)
     if not on_floor.any():
         raise RetraceError(
-            "no floor: nothing level lies at its height; give a scene with a flat floor"
+            "no floor: nothing level lies at its height; check --up, --scale and --floor"
         )
     floor = _main_island(corners[on_floor])[:, :, :2]
     low, high = floor.min((0, 1)), floor.max((0, 1))
@@ -90,18 +117,44 @@ def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
     if side_m > MAX_SIDE_M:
         raise RetraceError(
             f"the floor is {side_m:.0f} m across, over the limit of {MAX_SIDE_M:.0f}; "
-            "give a scene in metres"
+            "give the metres in one of its units, as --scale 0.001 for millimetres"
         )
     cell_m = max(CELL_M, side_m / MAX_CELLS_A_SIDE)
     origin_m = low - 2 * cell_m
     free = np.zeros(np.ceil((high - origin_m) / cell_m).astype(int)[::-1] + 3, np.uint8)
     _fill(free, (floor - origin_m) / cell_m, 1)
     _fill(free, (_slice(corners, STEP_M, robot_height_m) - origin_m) / cell_m, 0)
+    return map_free_cells(free, origin_m, cell_m)
+
+
+def map_free_cells(free: Array, origin_m: Array, cell_m: float) -> FloorMap:
+    """`free` is uint8, indexed [y, x], with a rim of zeros."""
     cells = cv2.distanceTransform(free, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     # OpenCV's last bit depends on where the array lies in memory. The squares are whole numbers,
     # and rounding them lets a seed give the same episode every time.
     clearance_m = np.sqrt(np.rint(cells * cells)) * cell_m
     return FloorMap(clearance_m, origin_m, cell_m)
+
+
+def _evened(corners: Array) -> Array:
+    """Press a scanned floor flat, as its sags and ripples would read as holes and obstacles."""
+    low = np.abs(corners[:, :, 2]).max(1) <= UNEVEN_M
+    level_m2 = _level_areas_m2(corners) * low
+    if level_m2[np.ptp(corners[:, :, 2], axis=1) < 1e-4].sum() >= 0.5 * level_m2.sum():
+        return corners  # Modelled, not scanned.
+    ground_m = corners[level_m2 > 0].mean(1)
+    # Each patch's median height, which the foot of a chair does not move.
+    _, patches, counts = np.unique(
+        np.floor(ground_m[:, :2] / PATCH_M), axis=0, return_inverse=True, return_counts=True
+    )
+    order = np.lexsort((ground_m[:, 2], patches.ravel()))
+    ground_m = ground_m[order[counts.cumsum() - counts // 2 - 1]]
+    corners = corners.copy()
+    near = np.abs(corners[:, :, 2]) <= UNEVEN_M + STEP_M
+    points_m = corners[near]
+    rise_m = points_m[:, 2] - ground_m[KDTree(ground_m[:, :2]).query(points_m[:, :2])[1], 2]
+    corners[near, 2] = np.where(np.abs(rise_m) <= STEP_M, 0, rise_m)
+    return corners
 
 
 def _area_vectors_m2(corners: Array) -> Array:

@@ -12,13 +12,11 @@ from PIL import Image
 
 from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
-from retrace.sim.floor import floor_height_m
 from retrace.sim.mesh import POSITION, Mesh
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_TRIANGLES = 20_000_000
 TEXTURE_BUDGET_PX = 2**25
-WORLD_FROM_GLTF = np.array([[1, 0, 0, 0], [0, 0, -1, 0], [0, 1, 0, 0]])
 TRIANGLE_FAN = 6
 UNDECODABLE = {
     "KHR_draco_mesh_compression",
@@ -31,16 +29,15 @@ UNDECODABLE = {
 }
 
 
-def load_gltf(path: Path) -> tuple[Mesh, Array]:
-    """Return the mesh, with node transforms applied and its floor at z = 0, and the textures."""
+def load_gltf(path: Path, *, textured: bool = True) -> tuple[Mesh, Array]:
+    """Return the mesh, with node transforms applied, and the textures."""
     if path.suffix.lower() not in (".glb", ".gltf"):
         raise RetraceError(f"the scene {path} is not a .glb or .gltf file; convert it to one")
     try:
         scene = trimesh.load_scene(path, resolver=_checked_parts(path), process=False)
-        mesh, textures = _flatten(scene)
-        return mesh.moved(0, 0, -floor_height_m(mesh.corners())), textures
-    except RetraceError as error:
-        raise RetraceError(f"cannot use the scene {path}: {error}") from None
+        return _flatten(scene)
+    except RetraceError:
+        raise
     except Exception as error:  # trimesh passes on whatever a damaged file trips.
         raise RetraceError(
             f"cannot read the scene {path} ({describe(error)}); give a whole glTF 2.0 file"
@@ -84,7 +81,7 @@ def _flatten(scene: trimesh.Scene) -> tuple[Mesh, Array]:
         if image is not None and id(image) not in layers:
             layers[id(image)] = len(images)
             images.append(image)
-        world_from_node = WORLD_FROM_GLTF @ gltf_from_node
+        world_from_node = gltf_from_node[:3]
         positions = shape.vertices @ world_from_node[:, :3].T + world_from_node[:, 3]
         parts.append(Mesh.of(positions, uvs, colour, layers.get(id(image), 0), shape.faces))
     if not parts:

@@ -10,23 +10,29 @@ from retrace.geometry import Array
 from retrace.sim.floor import FloorMap
 
 NODE_SPACING_M = 0.1
+SNAP_M = 0.5  # How far a given start or goal may move, to stand clear.
 
 
 class Planner:
-    """Dijkstra on a grid, then pulled straight. It keeps to the largest piece of floor."""
+    """Dijkstra on a grid, then pulled straight.
 
-    def __init__(self, floor: FloorMap, clearance_m: float) -> None:
+    It keeps to one piece of floor: the largest, or that nearest to `near_m`.
+    """
+
+    def __init__(self, floor: FloorMap, clearance_m: float, near_m: Array | None = None) -> None:
         self._floor, self._clearance_m = floor, clearance_m
         stride = max(1, round(NODE_SPACING_M / floor.cell_m))
         free = floor.clearance_m[::stride, ::stride] >= clearance_m
         count, labels, stats, _ = cv2.connectedComponentsWithStats(free.astype(np.uint8))
         if count < 2:
             raise RetraceError(
-                f"no floor with {clearance_m:.2f} m free all round; "
-                "give a scene in metres with Y up"
+                f"no floor with {clearance_m:.2f} m free all round; check --up, --scale and --floor"
             )
-        rows, columns = np.nonzero(labels == 1 + stats[1:, cv2.CC_STAT_AREA].argmax())
-        spacing_m = stride * floor.cell_m
+        piece, spacing_m = 1 + stats[1:, cv2.CC_STAT_AREA].argmax(), stride * floor.cell_m
+        if near_m is not None:
+            offsets_m = floor.origin_m + spacing_m * np.argwhere(free)[:, ::-1] - near_m
+            piece = labels[free][np.linalg.norm(offsets_m, axis=1).argmin()]
+        rows, columns = np.nonzero(labels == piece)
         self._points_m = floor.origin_m + spacing_m * np.column_stack([columns, rows])
         node_at = np.full(np.add(free.shape, 1), -1, np.int32)  # The extra row and column stay -1.
         node_at[rows, columns] = np.arange(len(rows))
@@ -56,6 +62,23 @@ class Planner:
     def leg(self, start: int, end: int) -> Array:
         before = dijkstra(self._graph, indices=start, return_predecessors=True)[1]
         return self._corners_m(before, start, end)
+
+    def between(self, start_m: Array, goal_m: Array) -> Array | None:
+        """Corners of the shortest path between two points, on whichever piece of floor has both."""
+        planner = self
+        if None in (ends := [self._place_at(start_m), self._place_at(goal_m)]):
+            planner = Planner(self._floor, self._clearance_m, start_m)
+            ends = [planner._place_at(start_m), planner._place_at(goal_m)]
+        start, goal = ends
+        return None if start is None or goal is None or start == goal else planner.leg(start, goal)
+
+    def _place_at(self, point_m: Array) -> int | None:
+        """The nearest place, unless it is far off or behind a wall."""
+        distances_m = np.linalg.norm(self._points_m - point_m, axis=1)
+        place = int(distances_m.argmin())
+        way_m = np.linspace(point_m, self._points_m[place], 40)
+        reached = distances_m[place] <= SNAP_M and self._floor.clearance_at(way_m).min() > 0
+        return place if reached else None
 
     def _corners_m(self, before: Array, start: int, end: int) -> Array:
         nodes = [end]

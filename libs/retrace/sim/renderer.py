@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import cv2
 import moderngl
@@ -105,7 +106,10 @@ def _set_uniforms(**values: object) -> None:
 class MeshScene:
     """A `Scene` of one mesh with its floor at z = 0. Textures are (layers, side, side, 3)."""
 
-    def __init__(self, mesh: Mesh, textures: Array, *, closed: bool = False) -> None:
+    def __init__(
+        self, mesh: Mesh, textures: Array, *, closed: bool = False, origin_m: Array | None = None
+    ) -> None:
+        self._origin = np.zeros(3) if origin_m is None else np.append(origin_m, 0)  # The mesh's.
         self._closed = closed  # Made of closed solids: no back face can be seen, so none is drawn.
         self._corners = mesh.corners()
         tiles = np.floor(self._corners[:, :, :2].mean(1) / TILE_M)
@@ -124,7 +128,9 @@ class MeshScene:
 
     def floor_map(self, robot_height_m: float) -> FloorMap:
         if robot_height_m not in self._floor_maps:
-            self._floor_maps[robot_height_m] = map_floor(self._corners, robot_height_m)
+            floor = map_floor(self._corners, robot_height_m)
+            origin_m = floor.origin_m + self._origin[:2]
+            self._floor_maps[robot_height_m] = replace(floor, origin_m=origin_m)
         return self._floor_maps[robot_height_m]
 
     def render(
@@ -134,6 +140,7 @@ class MeshScene:
         lighting: Lighting,
         things: Sequence[Thing] = (),
     ) -> Array:
+        world_from_base = world_from_base - self._origin
         clip_from_world = _clip_from_world(world_from_base, camera)
         _set_uniforms(
             clip_from_world=clip_from_world.T,
@@ -151,7 +158,7 @@ class MeshScene:
         for thing in things:
             if (shape := thing.shape) not in self._shapes:
                 self._shapes[shape] = _Upload(shape.mesh, shape.textures)
-            self._shapes[shape].draw(thing.pose, [(0, len(shape.mesh.triangles))])
+            self._shapes[shape].draw(thing.pose - self._origin, [(0, len(shape.mesh.triangles))])
         tiles = self._visible_tiles(clip_from_world, world_from_base)
         self._upload.draw(
             np.zeros(3), self._tile_starts[np.column_stack([tiles, tiles + 1])].tolist()

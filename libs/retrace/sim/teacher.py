@@ -1,5 +1,6 @@
 """The simulated person who drives a route once."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,11 @@ from retrace.navigation.pursuit import Track
 from retrace.sim.body import Body
 from retrace.sim.oracle import Oracle
 from retrace.sim.planner import Planner
+from retrace.sim.pointnav import Episode
 
 MAX_STEPS = 500  # For each 25 m.
 ATTEMPTS = 40
+MIN_EPISODE_M = 0.8
 SMOOTH_DRIVER = Oracle(look_ahead_m=0.4, heading_ahead_m=0.35, pivots=False)
 
 
@@ -25,21 +28,40 @@ class Teacher:
     total_m: float = 0.0  # It drives leg after leg until it has gone this far.
     sharp: bool = False  # Only a route with a turn of over 90 degrees will do.
 
-    def drive(self, planner: Planner, body: Body, rng: np.random.Generator) -> Array | None:
-        """Poses at 4 Hz along a random route that it finished untouched. None if it finds none."""
+    def drive(
+        self, planner: Planner, body: Body, rng: np.random.Generator, episode: Episode | None = None
+    ) -> Array | None:
+        """Poses at 4 Hz along a route that it finished untouched. None if it finds none.
+
+        The route is random, or else the episode's: one leg of any length, from its start heading.
+        """
+        if episode is not None:
+            return self._drive_episode(planner, body, episode)
+        least_m = max(self.length_m[0], self.total_m)
         for _ in range(ATTEMPTS):
             if (corners_m := self._corners_m(planner, rng)) is None:
                 continue
-            max_steps = round(MAX_STEPS * max(1, length_m(corners_m) / 25))
-            poses = self.style.drive(Track.through(corners_m, self.start_turn_rad), max_steps)
-            if poses is None or body.touches(poses):
-                continue
-            turns_rad = np.abs(poses[12:, 2] - poses[:-12, 2])  # In three seconds.
-            if length_m(poses) >= max(self.length_m[0], self.total_m) and (
-                not self.sharp or turns_rad.max() > np.pi / 2
-            ):
+            if (poses := self._follow(corners_m, self.start_turn_rad, body, least_m)) is not None:
                 return poses
         return None
+
+    def _drive_episode(self, planner: Planner, body: Body, episode: Episode) -> Array | None:
+        start_m, goal_m = np.array(episode[:2]), np.array([episode.goal_x_m, episode.goal_y_m])
+        if not episode.level or (corners_m := planner.between(start_m, goal_m)) is None:
+            return None
+        x_m, y_m = corners_m[1] - corners_m[0]
+        turn_rad = math.remainder(math.atan2(y_m, x_m) - episode.yaw_rad, math.tau)
+        return self._follow(corners_m, turn_rad, body, MIN_EPISODE_M)
+
+    def _follow(
+        self, corners_m: Array, turn_rad: float, body: Body, least_m: float
+    ) -> Array | None:
+        max_steps = round(MAX_STEPS * max(1, length_m(corners_m) / 25))
+        poses = self.style.drive(Track.through(corners_m, turn_rad), max_steps)
+        if poses is None or body.touches(poses) or length_m(poses) < least_m:
+            return None
+        turns_rad = np.abs(poses[12:, 2] - poses[:-12, 2])  # In three seconds.
+        return poses if not self.sharp or turns_rad.max(initial=0) > np.pi / 2 else None
 
     def _corners_m(self, planner: Planner, rng: np.random.Generator) -> Array | None:
         start = here = planner.random_place(rng)

@@ -25,25 +25,29 @@ _sym_db = _symbol_database.Default()
 from retrace_rpc.v1 import robot_pb2 as retrace_dot_v1_dot_robot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bretrace/v1/evaluation.proto\x12\nretrace.v1\x1a\x16retrace/v1/robot.proto\"\x7f\n\x06Trials\x12\x0f\n\x05world\x18\x01 \x01(\x04H\x00\x12\x14\n\nscene_name\x18\x02 \x01(\tH\x00\x12\x0f\n\x07indices\x18\x03 \x03(\r\x12\x0c\n\x04seed\x18\x04 \x01(\r\x12\r\n\x05suite\x18\x05 \x01(\t\x12\x17\n\x0foracle_subgoals\x18\x06 \x01(\x08\x42\x07\n\x05scene\"=\n\x04Plan\x12\x0b\n\x03png\x18\x01 \x01(\x0c\x12\x0b\n\x03x_m\x18\x02 \x01(\x01\x12\x0b\n\x03y_m\x18\x03 \x01(\x01\x12\x0e\n\x06side_m\x18\x04 \x01(\x01\"M\n\x04\x46ilm\x12\r\n\x05route\x18\x01 \x01(\x0c\x12\r\n\x05jpegs\x18\x02 \x03(\x0c\x12\'\n\tdecisions\x18\x03 \x03(\x0b\x32\x14.retrace.v1.Decision\"\xd5\x01\n\x0bTrialResult\x12\r\n\x05scene\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12$\n\x07outcome\x18\x03 \x01(\x0e\x32\x13.retrace.v1.Outcome\x12 \n\x06taught\x18\x04 \x03(\x0b\x32\x10.retrace.v1.Pose\x12 \n\x06\x64riven\x18\x05 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x1e\n\x04plan\x18\x06 \x01(\x0b\x32\x10.retrace.v1.Plan\x12\x1e\n\x04\x66ilm\x18\x07 \x01(\x0b\x32\x10.retrace.v1.Film\"8\n\x0cTrialResults\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.retrace.v1.TrialResult\"_\n\x05Score\x12\x0e\n\x06routes\x18\x01 \x01(\r\x12\x0f\n\x07success\x18\x02 \x01(\x01\x12\x0b\n\x03spl\x18\x03 \x01(\x01\x12\x11\n\tcollision\x18\x04 \x01(\x01\x12\x15\n\rfalse_arrival\x18\x05 \x01(\x01*\x93\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_SUCCESS\x10\x01\x12\x19\n\x15OUTCOME_FALSE_ARRIVAL\x10\x02\x12\x15\n\x11OUTCOME_COLLISION\x10\x03\x12\x13\n\x0fOUTCOME_GAVE_UP\x10\x04\x12\x13\n\x0fOUTCOME_TIMEOUT\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bretrace/v1/evaluation.proto\x12\nretrace.v1\x1a\x16retrace/v1/robot.proto\"k\n\x0bSiteEpisode\x12\x0b\n\x03x_m\x18\x01 \x01(\x01\x12\x0b\n\x03y_m\x18\x02 \x01(\x01\x12\x0f\n\x07yaw_rad\x18\x03 \x01(\x01\x12\x10\n\x08goal_x_m\x18\x04 \x01(\x01\x12\x10\n\x08goal_y_m\x18\x05 \x01(\x01\x12\r\n\x05level\x18\x06 \x01(\x08\"\xad\x01\n\x04Site\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tsimulator\x18\x02 \x01(\t\x12\n\n\x02up\x18\x03 \x01(\t\x12\x12\n\x05scale\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05\x66loor\x18\x05 \x01(\r\x12\x14\n\x07\x66loor_m\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12)\n\x08\x65pisodes\x18\x07 \x03(\x0b\x32\x17.retrace.v1.SiteEpisodeB\x08\n\x06_scaleB\n\n\x08_floor_m\"\xa1\x01\n\x06Trials\x12\x0f\n\x05world\x18\x01 \x01(\x04H\x00\x12\x14\n\nscene_name\x18\x02 \x01(\tH\x00\x12 \n\x04site\x18\x07 \x01(\x0b\x32\x10.retrace.v1.SiteH\x00\x12\x0f\n\x07indices\x18\x03 \x03(\r\x12\x0c\n\x04seed\x18\x04 \x01(\r\x12\r\n\x05suite\x18\x05 \x01(\t\x12\x17\n\x0foracle_subgoals\x18\x06 \x01(\x08\x42\x07\n\x05scene\"=\n\x04Plan\x12\x0b\n\x03png\x18\x01 \x01(\x0c\x12\x0b\n\x03x_m\x18\x02 \x01(\x01\x12\x0b\n\x03y_m\x18\x03 \x01(\x01\x12\x0e\n\x06side_m\x18\x04 \x01(\x01\"M\n\x04\x46ilm\x12\r\n\x05route\x18\x01 \x01(\x0c\x12\r\n\x05jpegs\x18\x02 \x03(\x0c\x12\'\n\tdecisions\x18\x03 \x03(\x0b\x32\x14.retrace.v1.Decision\"\xd5\x01\n\x0bTrialResult\x12\r\n\x05scene\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12$\n\x07outcome\x18\x03 \x01(\x0e\x32\x13.retrace.v1.Outcome\x12 \n\x06taught\x18\x04 \x03(\x0b\x32\x10.retrace.v1.Pose\x12 \n\x06\x64riven\x18\x05 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x1e\n\x04plan\x18\x06 \x01(\x0b\x32\x10.retrace.v1.Plan\x12\x1e\n\x04\x66ilm\x18\x07 \x01(\x0b\x32\x10.retrace.v1.Film\"8\n\x0cTrialResults\x12(\n\x07results\x18\x01 \x03(\x0b\x32\x17.retrace.v1.TrialResult\"_\n\x05Score\x12\x0e\n\x06routes\x18\x01 \x01(\r\x12\x0f\n\x07success\x18\x02 \x01(\x01\x12\x0b\n\x03spl\x18\x03 \x01(\x01\x12\x11\n\tcollision\x18\x04 \x01(\x01\x12\x15\n\rfalse_arrival\x18\x05 \x01(\x01*\x93\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x13\n\x0fOUTCOME_SUCCESS\x10\x01\x12\x19\n\x15OUTCOME_FALSE_ARRIVAL\x10\x02\x12\x15\n\x11OUTCOME_COLLISION\x10\x03\x12\x13\n\x0fOUTCOME_GAVE_UP\x10\x04\x12\x13\n\x0fOUTCOME_TIMEOUT\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retrace_rpc.v1.evaluation_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OUTCOME']._serialized_start=710
-  _globals['_OUTCOME']._serialized_end=857
-  _globals['_TRIALS']._serialized_start=67
-  _globals['_TRIALS']._serialized_end=194
-  _globals['_PLAN']._serialized_start=196
-  _globals['_PLAN']._serialized_end=257
-  _globals['_FILM']._serialized_start=259
-  _globals['_FILM']._serialized_end=336
-  _globals['_TRIALRESULT']._serialized_start=339
-  _globals['_TRIALRESULT']._serialized_end=552
-  _globals['_TRIALRESULTS']._serialized_start=554
-  _globals['_TRIALRESULTS']._serialized_end=610
-  _globals['_SCORE']._serialized_start=612
-  _globals['_SCORE']._serialized_end=707
+  _globals['_OUTCOME']._serialized_start=1030
+  _globals['_OUTCOME']._serialized_end=1177
+  _globals['_SITEEPISODE']._serialized_start=67
+  _globals['_SITEEPISODE']._serialized_end=174
+  _globals['_SITE']._serialized_start=177
+  _globals['_SITE']._serialized_end=350
+  _globals['_TRIALS']._serialized_start=353
+  _globals['_TRIALS']._serialized_end=514
+  _globals['_PLAN']._serialized_start=516
+  _globals['_PLAN']._serialized_end=577
+  _globals['_FILM']._serialized_start=579
+  _globals['_FILM']._serialized_end=656
+  _globals['_TRIALRESULT']._serialized_start=659
+  _globals['_TRIALRESULT']._serialized_end=872
+  _globals['_TRIALRESULTS']._serialized_start=874
+  _globals['_TRIALRESULTS']._serialized_end=930
+  _globals['_SCORE']._serialized_start=932
+  _globals['_SCORE']._serialized_end=1027
 # @@protoc_insertion_point(module_scope)

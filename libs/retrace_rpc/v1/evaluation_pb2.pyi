@@ -44,6 +44,98 @@ OUTCOME_TIMEOUT: Outcome.ValueType  # 5
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 @_typing.final
+class SiteEpisode(_message.Message):
+    """A start pose and a goal, in the world frame."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    X_M_FIELD_NUMBER: _builtins.int
+    Y_M_FIELD_NUMBER: _builtins.int
+    YAW_RAD_FIELD_NUMBER: _builtins.int
+    GOAL_X_M_FIELD_NUMBER: _builtins.int
+    GOAL_Y_M_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
+    x_m: _builtins.float
+    y_m: _builtins.float
+    yaw_rad: _builtins.float
+    goal_x_m: _builtins.float
+    goal_y_m: _builtins.float
+    level: _builtins.bool
+    """False if it needs stairs, and so cannot be driven."""
+    def __init__(
+        self,
+        *,
+        x_m: _builtins.float = ...,
+        y_m: _builtins.float = ...,
+        yaw_rad: _builtins.float = ...,
+        goal_x_m: _builtins.float = ...,
+        goal_y_m: _builtins.float = ...,
+        level: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["goal_x_m", b"goal_x_m", "goal_y_m", b"goal_y_m", "level", b"level", "x_m", b"x_m", "y_m", b"y_m", "yaw_rad", b"yaw_rad"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SiteEpisode: _TypeAlias = SiteEpisode  # noqa: Y015
+
+@_typing.final
+class Site(_message.Message):
+    """One floor of one scene."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SIMULATOR_FIELD_NUMBER: _builtins.int
+    UP_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    FLOOR_FIELD_NUMBER: _builtins.int
+    FLOOR_M_FIELD_NUMBER: _builtins.int
+    EPISODES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """A file's name in the workers' scene folder, after any subfolders. Never a path out of it."""
+    simulator: _builtins.str
+    """"builtin" (or unset), or "habitat"."""
+    up: _builtins.str
+    """"auto" (or unset), "y" or "z"."""
+    scale: _builtins.float
+    """Metres in one unit of the file. 1 if unset."""
+    floor: _builtins.int
+    """Counted from 0 for the lowest."""
+    floor_m: _builtins.float
+    """The floor's height, which wins over `floor`."""
+    @_builtins.property
+    def episodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SiteEpisode]:
+        """Routes are random if there are none."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        simulator: _builtins.str = ...,
+        up: _builtins.str = ...,
+        scale: _builtins.float | None = ...,
+        floor: _builtins.int = ...,
+        floor_m: _builtins.float | None = ...,
+        episodes: _abc.Iterable[Global___SiteEpisode] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_floor_m", b"_floor_m", "_scale", b"_scale", "floor_m", b"floor_m", "scale", b"scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_floor_m", b"_floor_m", "_scale", b"_scale", "episodes", b"episodes", "floor", b"floor", "floor_m", b"floor_m", "name", b"name", "scale", b"scale", "simulator", b"simulator", "up", b"up"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__floor_m: _TypeAlias = _typing.Literal["floor_m"]  # noqa: Y015
+    _WhichOneofArgType__floor_m: _TypeAlias = _typing.Literal["_floor_m", b"_floor_m"]  # noqa: Y015
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__floor_m) -> _WhichOneofReturnType__floor_m | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+
+Global___Site: _TypeAlias = Site  # noqa: Y015
+
+@_typing.final
 class Trials(_message.Message):
     """One or more routes in one scene."""
 
@@ -51,6 +143,7 @@ class Trials(_message.Message):
 
     WORLD_FIELD_NUMBER: _builtins.int
     SCENE_NAME_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
     INDICES_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     SUITE_FIELD_NUMBER: _builtins.int
@@ -58,11 +151,15 @@ class Trials(_message.Message):
     world: _builtins.int
     """The seed of a generated world."""
     scene_name: _builtins.str
-    """The name of a file in the workers' scene folder. Never a path."""
+    """Short for a site that has only its name set."""
     seed: _builtins.int
     suite: _builtins.str
     oracle_subgoals: _builtins.bool
     """The FAINT paper's protocol, in place of camera only."""
+    @_builtins.property
+    def site(self) -> Global___Site:
+        """With episodes, it has one for each index."""
+
     @_builtins.property
     def indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Each index, with the seed, gives a route."""
@@ -72,16 +169,17 @@ class Trials(_message.Message):
         *,
         world: _builtins.int = ...,
         scene_name: _builtins.str = ...,
+        site: Global___Site | None = ...,
         indices: _abc.Iterable[_builtins.int] | None = ...,
         seed: _builtins.int = ...,
         suite: _builtins.str = ...,
         oracle_subgoals: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["scene", b"scene", "scene_name", b"scene_name", "world", b"world"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["scene", b"scene", "scene_name", b"scene_name", "site", b"site", "world", b"world"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices", "oracle_subgoals", b"oracle_subgoals", "scene", b"scene", "scene_name", b"scene_name", "seed", b"seed", "suite", b"suite", "world", b"world"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indices", b"indices", "oracle_subgoals", b"oracle_subgoals", "scene", b"scene", "scene_name", b"scene_name", "seed", b"seed", "site", b"site", "suite", b"suite", "world", b"world"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_scene: _TypeAlias = _typing.Literal["world", "scene_name"]  # noqa: Y015
+    _WhichOneofReturnType_scene: _TypeAlias = _typing.Literal["world", "scene_name", "site"]  # noqa: Y015
     _WhichOneofArgType_scene: _TypeAlias = _typing.Literal["scene", b"scene"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_scene) -> _WhichOneofReturnType_scene | None: ...
 
