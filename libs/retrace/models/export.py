@@ -1,19 +1,29 @@
-"""Torch to bundle."""
+"""Torch to bundle, and back."""
 
 import functools
-import logging
-import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import onnx
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from retrace.models import encoder, matcher
+from retrace.errors import RetraceError, describe
+from retrace.files import PathLike
+from retrace.models import encoder, matcher, places, subgoal
+from retrace.models.design import Design, PlacesName
 from retrace.models.quantise import quantised
-from retrace.navigation.bundle import WEIGHTS_FILE, Manifest, write_bundle
+from retrace.models.streaming import Ranging, Steering
+from retrace.models.subgoal import FRAMES, SubgoalPolicy
+from retrace.models.tracing import Graph, exported, traced
+from retrace.navigation.bundle import (
+    ENCODER_FILE,
+    WEIGHTS_FILE,
+    Bundle,
+    Manifest,
+    Subgoals,
+    write_bundle,
+)
 
 MANIFEST = Manifest(
     architecture="matcher",
@@ -24,23 +34,108 @@ MANIFEST = Manifest(
     policy_inputs=("features",),
 )
 MATCHER_OUTPUTS = ["poses", "spreads", "near_logits", "features", "likeness"]
+PLACES_FILE = "places.safetensors"
+POLICY_PREFIX = "policy."  # Of a subgoal policy's weights, which is how a tick names them.
 
 
-def save_bundle(network: matcher.Network, out: Path) -> Path:
-    weights = {
-        name: value.cpu().contiguous().clone() for name, value in network.state_dict().items()
+def save_bundle(network: matcher.Network | SubgoalPolicy, out: Path) -> Path:
+    # Building networks to trace must not move a run's random state.
+    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        if isinstance(network, SubgoalPolicy):
+            manifest, graphs, weights = _subgoal_parts(network)
+        else:
+            manifest, graphs = MANIFEST, _matcher_graphs()
+            weights = {WEIGHTS_FILE: _serialised(network.state_dict())}
+    initialisers = {name: graph.weights for name, graph in graphs.items()}
+    files = {name: graph.data for name, graph in graphs.items()} | weights
+    return write_bundle(out, manifest.model_copy(update={"initialisers": initialisers}), files)
+
+
+def load_network(model: PathLike | None = None) -> matcher.Network | SubgoalPolicy:
+    """The network that a bundle was saved from, in evaluation mode. Nothing is fetched."""
+    bundle = Bundle(model)
+    weights, subgoals = safetensors.torch.load(bundle.read(WEIGHTS_FILE)), bundle.manifest.subgoals
+    network: matcher.Network | SubgoalPolicy
+    if subgoals is None:
+        network = matcher.Network()
+    else:
+        network = subgoal.build(Design(**bundle.manifest.design), pretrained=False)
+        network.controller = subgoals.controller
+        if subgoals.places_px:
+            network.place_weights = safetensors.torch.load(bundle.read(PLACES_FILE))
+        frozen = safetensors.torch.load(bundle.read(ENCODER_FILE))
+        weights = {key.removeprefix(POLICY_PREFIX): value for key, value in weights.items()}
+        weights |= {f"encoder.{key}": value for key, value in frozen.items()}
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise RetraceError(
+            f"the weights in {bundle.folder} do not fit its architecture ({describe(error)}); use "
+            "the version of Retrace that wrote it"
+        ) from None
+    return network.eval()
+
+
+def _subgoal_parts(policy: SubgoalPolicy) -> tuple[Manifest, dict[str, Graph], dict[str, bytes]]:
+    design, (graphs, frame_width) = policy.design, _subgoal_graphs(policy.design)
+    trained = {
+        POLICY_PREFIX + key: value
+        for key, value in policy.state_dict().items()
+        if not key.startswith("encoder.")
     }
-    graphs = _graphs()
-    manifest = MANIFEST.model_copy(update={"initialisers": {n: g[1] for n, g in graphs.items()}})
-    files = {name: graph for name, (graph, _) in graphs.items()}
-    return write_bundle(out, manifest, files | {WEIGHTS_FILE: safetensors.torch.save(weights)})
+    weights = {WEIGHTS_FILE: trained, ENCODER_FILE: policy.encoder.state_dict()}
+    places_px = None if policy.picks_subgoals else places.picture_px(design)
+    if places_px:
+        graphs = graphs | {"places.onnx": _places_graph(design.places, places_px)}
+        weights[PLACES_FILE] = policy.place_weights or places.pretrained(design.places)
+    manifest = Manifest(
+        architecture=design.architecture,
+        subgoals=Subgoals(
+            node_gap_s=design.node_gap_s, places_px=places_px, controller=policy.controller
+        ),
+        design=design.model_dump(),
+        terms=policy.encoder.terms,
+        picture_px=policy.encoder.picture_px,
+        token_grid=policy.encoder.grid,
+        window_m=(0.0,),
+        policy_inputs=("tokens", "keyframe_tokens"),
+        policy_state={"history": (FRAMES - 1, frame_width), "ticks": (1,)},
+    )
+    return manifest, graphs, {name: _serialised(state) for name, state in weights.items()}
 
 
 @functools.cache
-def _graphs() -> dict[str, tuple[bytes, tuple[str, ...]]]:
-    """The graphs hold no weights, so one export serves every checkpoint of a run."""
-    count, (width, height) = len(matcher.WINDOW_M), MANIFEST.picture_px
-    pictures = {"pictures": torch.zeros(2, height, width, 3, dtype=torch.uint8)}
+def _subgoal_graphs(design: Design) -> tuple[dict[str, Graph], int]:
+    """The graphs, and the width of a remembered frame."""
+    policy = subgoal.build(design, pretrained=False).eval()
+    pictures = _pictures(policy.encoder.picture_px)
+    with torch.no_grad():
+        tokens = policy.encoder(**pictures)
+        frame_width = policy.remember(tokens).shape[1]
+    inputs = {
+        "tokens": tokens,
+        "keyframe_tokens": torch.stack([tokens] * 3, 1),
+        "history": torch.zeros(2, FRAMES - 1, frame_width),
+        "ticks": torch.zeros(2, 1),
+    }
+    state = ["next_history", "next_ticks"]
+    graphs = {
+        "encoder.onnx": traced(policy.encoder, pictures, ["tokens"]),
+        "policy.onnx": traced(Steering(policy), inputs, ["waypoints", *state]),
+    }
+    if policy.picks_subgoals:
+        graphs["distances.onnx"] = traced(Ranging(policy), inputs, ["distances", *state])
+    return graphs, frame_width
+
+
+@functools.cache
+def _places_graph(name: PlacesName, picture_px: tuple[int, int]) -> Graph:
+    return traced(places.Places(name), _pictures(picture_px), ["descriptors"])
+
+
+@functools.cache
+def _matcher_graphs() -> dict[str, Graph]:
+    count = len(matcher.WINDOW_M)
     pairs = {
         "tokens": torch.zeros(2, matcher.TOKENS, encoder.WIDTH, dtype=torch.int8),
         "keyframe_tokens": torch.zeros(2, count, matcher.TOKENS, encoder.WIDTH, dtype=torch.int8),
@@ -49,54 +144,21 @@ def _graphs() -> dict[str, tuple[bytes, tuple[str, ...]]]:
     features = {"features": torch.zeros(2, count, matcher.FEATURES)}
     view = {name: pairs[name] for name in ("tokens", "hfov_rad")}
     view["likeness"] = torch.zeros(2, count, matcher.TOKENS)
-    with torch.random.fork_rng(devices=[]):  # Building these must not move a run's random state.
-        graph, weights = _trace(encoder.Encoder(), "", pictures, ["tokens"])
-        lookout = matcher.Lookout(matcher.Surfaces())
-        return {
-            "encoder.onnx": (graph, weights),
-            "encoder-int8.onnx": (quantised(graph), weights),
-            "lookout.onnx": _trace(lookout, "lookout.", view, ["ranges", "new"]),
-            "matcher.onnx": _trace(matcher.Matcher(), "matcher.", pairs, MATCHER_OUTPUTS),
-            "policy.onnx": _trace(matcher.Policy(), "policy.", features, ["waypoints"]),
-        }
-
-
-def _trace(
-    module: nn.Module, prefix: str, inputs: dict[str, Tensor], outputs: list[str]
-) -> tuple[bytes, tuple[str, ...]]:
-    """Return the graph without its weights, and the names under which it wants them."""
-    free = torch.export.Dim.DYNAMIC
-    shapes = {
-        name: {0: free, 1: free} if name in ("keyframe_tokens", "likeness") else {0: free}
-        for name in inputs
+    graph = exported(encoder.Encoder(), "", _pictures(MANIFEST.picture_px), ["tokens"])
+    lookout = matcher.Lookout(matcher.Surfaces())
+    return {
+        "encoder.onnx": graph,
+        "encoder-int8.onnx": Graph(quantised(graph.data), graph.weights),
+        "lookout.onnx": exported(lookout, "lookout.", view, ["ranges", "new"]),
+        "matcher.onnx": exported(matcher.Matcher(), "matcher.", pairs, MATCHER_OUTPUTS),
+        "policy.onnx": exported(matcher.Policy(), "policy.", features, ["waypoints"]),
     }
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        program = torch.onnx.export(
-            module.eval(),
-            kwargs=inputs,
-            input_names=list(inputs),
-            output_names=outputs,
-            dynamic_shapes=shapes,
-            opset_version=18,
-            dynamo=True,
-            optimize=False,  # It would fold weights into the graph. ONNX Runtime does so at load.
-            verbose=False,
-        )
-    assert program is not None
-    names = [name for name in module.state_dict() if name in program.model.graph.initializers]
-    for name in names:
-        program.model.graph.initializers[name].name = prefix + name
-    model, keys = program.model_proto, tuple(prefix + name for name in names)
-    for tensor in model.graph.initializer:
-        if tensor.name in keys:
-            onnx.external_data_helper.set_external_data(tensor, "given-at-load")
-            tensor.ClearField("raw_data")
-    graph = model.graph
-    parts: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.initializer]
-    for part in parts:
-        part.ClearField("metadata_props")  # Stack traces, with the paths of whoever exported it.
-    del graph.value_info[:]
-    model.ir_version = 8  # Enough for opset 18, and JetPack 6's ONNX Runtime reads it.
-    return model.SerializeToString(), keys
+
+
+def _pictures(picture_px: tuple[int, int]) -> dict[str, Tensor]:
+    width, height = picture_px
+    return {"pictures": torch.zeros(2, height, width, 3, dtype=torch.uint8)}
+
+
+def _serialised(state: Mapping[str, Tensor]) -> bytes:
+    return safetensors.torch.save({key: v.cpu().contiguous().clone() for key, v in state.items()})
