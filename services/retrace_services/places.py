@@ -9,9 +9,11 @@ from grpc import ServicerContext
 
 from retrace.errors import ExistsError, LimitError, NotFoundError, RetraceError
 from retrace.files import atomic_path, checked_name
-from retrace.navigation.localiser import Localiser, Motion
+from retrace.navigation.localiser import Motion
+from retrace.navigation.locating import localiser_on, read_route
 from retrace.navigation.model import Model
 from retrace.navigation.navigator import MAX_TICK_S
+from retrace.navigation.subgoals import Nodes
 from retrace.navigation.survey import Survey
 from retrace.routes.route import Route
 from retrace_rpc import wire
@@ -71,7 +73,7 @@ class PlaceService(places_pb2_grpc.PlaceServiceServicer):
         journey, path = first.journey, self._existing(first.journey.route)
         model = robot_model(self._settings, journey.model)
         survey = _survey(path, path.stat().st_mtime_ns, model, wire.optional(journey, "hfov_deg"))
-        localiser = Localiser(
+        localiser = localiser_on(
             survey,
             wire.optional(journey, "start_frame"),
             wire.optional(journey, "goal_frame"),
@@ -99,9 +101,9 @@ class PlaceService(places_pb2_grpc.PlaceServiceServicer):
 
 
 @functools.lru_cache(maxsize=1)
-def _survey(path: Path, _changed_ns: int, model: Model, hfov_deg: float | None) -> Survey:
+def _survey(path: Path, _changed_ns: int, model: Model, hfov_deg: float | None) -> Survey | Nodes:
     """A robot mostly repeats the route that it repeated last."""
-    return Survey(Route.load(path), model, hfov_deg)
+    return read_route(Route.load(path), model, hfov_deg)
 
 
 def serve(settings: Settings) -> None:

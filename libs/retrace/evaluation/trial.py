@@ -10,10 +10,11 @@ from scipy.spatial import KDTree
 
 from retrace.geometry import Array, length_m
 from retrace.navigation.localiser import Fix, Motion
+from retrace.navigation.locating import read_route
 from retrace.navigation.model import Model, window
 from retrace.navigation.navigator import Navigator, State, Step
 from retrace.navigation.pursuit import SAMPLE_M, Track
-from retrace.navigation.survey import Survey
+from retrace.navigation.subgoals import Nodes, next_node
 from retrace.routes import pictures
 from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import Route
@@ -151,7 +152,7 @@ class _TrueLocaliser:
     """The paper's protocol: subgoals from the true pose."""
 
     def __init__(self, robot: Robot, model: Model) -> None:
-        self._robot, self._survey = robot, Survey(robot.route, model, robot.errand.hfov_deg)
+        self._robot, self._survey = robot, read_route(robot.route, model, robot.errand.hfov_deg)
         self._track, self._progress = Track(robot.taught_poses), np.zeros(1, int)
         self.length_m = float(self._track.source_arcs_m[-1])
         self.reverse = False
@@ -160,7 +161,11 @@ class _TrueLocaliser:
         survey, model, arcs_m = self._survey, self._survey.model, self._track.source_arcs_m
         self._progress = self._track.progress(self._robot.pose[None], self._progress)
         arc_m = self._progress[0] * SAMPLE_M
+        frame, remaining_m = int(np.abs(arcs_m - arc_m).argmin()), self.length_m - arc_m
+        if isinstance(survey, Nodes):
+            subgoal = int(next_node(arcs_m[survey.source_indices], arc_m))
+            return survey.fix(model.encode([rgb]), subgoal, frame, remaining_m)
         keyframes = window(arcs_m[survey.source_indices], arc_m, model.manifest.window_m)
         tokens = survey.encode_live(rgb)
         sight = model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
-        return Fix(int(np.abs(arcs_m - arc_m).argmin()), 1.0, self.length_m - arc_m, sight)
+        return Fix(frame, 1.0, remaining_m, sight)

@@ -1,7 +1,8 @@
 """A model on disk: a folder of ONNX graphs, their weights, and `bundle.json` that declares them.
 
 The graphs hold no weights. ONNX Runtime is given those at load, ours from the bundle and the
-encoder's from the hub, so a bundle is also a checkpoint and carries no one else's work.
+encoder's from the hub, so the default's bundle is also a checkpoint and carries no one else's work.
+The papers' models keep their frozen parts in the bundle too, under the `terms` that it states.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ SHIPPED = Path(__file__).parent.parent / "shipped"
 MANIFEST_FILE = "bundle.json"
 WEIGHTS_FILE = "weights.safetensors"
 ENCODER_FILE = "encoder.safetensors"
+PLACES_FILE = "places.safetensors"
 ENCODER_DIR_VARIABLE = "RETRACE_ENCODER_DIR"
 MAX_FILE_BYTES = 2**30
 
@@ -33,9 +35,21 @@ class HubFile(Record):
     sha256: Sha256
 
 
+class Subgoals(Record):
+    """How a policy that heads for one picture at a time is given them. The matcher has none."""
+
+    node_gap_s: float = Field(gt=0)
+    # Of `places.onnx`. Without it, the policy's own temporal distances choose.
+    places_px: tuple[PositiveInt, PositiveInt] | None = None
+    controller: Literal["arc", "bearing"] = "arc"  # The second is that of FAINT's authors.
+
+
 class Manifest(Header):
     architecture: str
-    encoder: HubFile
+    encoder: HubFile | None = None  # Or else its weights are among the bundle's own.
+    subgoals: Subgoals | None = None
+    design: dict[str, str | int | float] = Field(default_factory=dict)
+    terms: str = ""  # What the licences of others' weights in the bundle demand.
     picture_px: tuple[PositiveInt, PositiveInt]  # Width and height of the encoder's input.
     token_grid: tuple[PositiveInt, PositiveInt]  # Columns and rows.
     window_m: Annotated[tuple[float, ...], Field(min_length=1)]  # Keyframes, by arc from the robot.
@@ -67,7 +81,8 @@ class Bundle:
 
     def encoder_weights(self) -> bytes:
         """From the bundle, or else a folder that the user names, or else the hub."""
-        source = self.manifest.encoder
+        if (source := self.manifest.encoder) is None:
+            return self.read(ENCODER_FILE)
         if ENCODER_FILE in self.manifest.sha256:
             path = self.folder / ENCODER_FILE
         elif folder := os.environ.get(ENCODER_DIR_VARIABLE):

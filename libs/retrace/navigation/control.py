@@ -91,3 +91,19 @@ def follow(waypoints: Array, robot: RobotProfile, speed_limit_m_s: float = math.
     limits = min(robot.max_speed_m_s, speed_limit_m_s), robot.max_yaw_rate_rad_s
     speed, yaw_rate = _within(np.array([speed, yaw_rate]), limits).tolist()
     return speed, yaw_rate
+
+
+def head_for(waypoints: Array, robot: RobotProfile, speed_limit_m_s: float = math.inf) -> Twist:
+    """The controller of FAINT's authors: the third waypoint's distance and bearing, in one tick.
+
+    Theirs turns away from a waypoint that is behind the robot; this one turns toward it.
+    """
+    if not np.isfinite(waypoints).all():
+        return STILL
+    x_m, y_m, yaw_rad = waypoints[2].tolist()
+    turn_rad = math.atan2(y_m, x_m) if math.hypot(x_m, y_m) > 1e-8 else yaw_rad
+    most_m_s, most_rad_s = min(robot.max_speed_m_s, speed_limit_m_s), robot.max_yaw_rate_rad_s
+    return (
+        min(max(x_m / WAYPOINT_PERIOD_S, 0.0), most_m_s),
+        min(max(turn_rad / WAYPOINT_PERIOD_S, -most_rad_s), most_rad_s),
+    )

@@ -73,9 +73,7 @@ class Localiser:
         *,
         reverse: bool = False,
     ) -> None:
-        first, last = (survey.frames - 1, 0) if reverse else (0, survey.frames - 1)
-        start = _checked_frame("start_frame", start_frame, first, first, last)
-        goal = _checked_frame("goal_frame", goal_frame, last, start, last)
+        start, goal = checked_errand(survey.frames, start_frame, goal_frame, reverse=reverse)
         start_m, self._goal_m = survey.arc_of_frame(start), survey.arc_of_frame(goal)
         self.length_m, self.reverse = abs(self._goal_m - start_m), reverse
         self._survey, self._model, self._onward = survey, survey.model, -1 if reverse else 1
@@ -184,6 +182,14 @@ class Localiser:
         """Whether the teacher also faced a plain wall here."""
         nearby = window(self._survey.arcs_m, self._belief.arc_m, np.linspace(-0.3, 0.3, 5))
         return self._trust.held and bool(self._survey.blank[nearby].any())
+
+
+def checked_errand(
+    frames: int, start_frame: int | None, goal_frame: int | None, *, reverse: bool
+) -> tuple[int, int]:
+    first, last = (frames - 1, 0) if reverse else (0, frames - 1)
+    start = _checked_frame("start_frame", start_frame, first, first, last)
+    return start, _checked_frame("goal_frame", goal_frame, last, start, last)
 
 
 def _checked_frame(name: str, frame: int | None, default: int, first: int, last: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import onnxruntime
 import safetensors.numpy
@@ -12,13 +13,16 @@ import safetensors.numpy
 from retrace.errors import RetraceError, describe
 from retrace.files import PathLike, make_folder
 from retrace.geometry import Array
-from retrace.navigation.bundle import WEIGHTS_FILE, Bundle
-from retrace.routes.pictures import resized
+from retrace.navigation.bundle import ENCODER_FILE, PLACES_FILE, WEIGHTS_FILE, Bundle
+from retrace.navigation.control import follow, head_for
+from retrace.routes.pictures import resized, squashed
 
 VIEW_ASPECT = 16 / 9
 MAX_VIEW_HFOV_DEG = 130.0  # The widest lens in training. Wider ones are read as if they were this.
 # The lookout cuts the picture into sectors, and the range in each into these bins and "beyond".
 SECTORS, RANGES_M = 30, np.geomspace(0.2, 2.4, 15)
+MAX_THREADS = 4
+_NONE = np.zeros(0, np.float32)
 _TENSORRT, _CUDA, _CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
 if _CUDA in onnxruntime.get_available_providers() and hasattr(onnxruntime, "preload_dlls"):
     onnxruntime.preload_dlls()  # Finds CUDA libraries that pip installed.
@@ -38,11 +42,12 @@ class Sight(NamedTuple):
     tokens: Array
     keyframe_tokens: Array
     hfov_rad: Array
-    poses: Array  # (B, K, 3): each keyframe's pose in the robot's frame.
-    spreads: Array  # (B, K, 3): the expected size of each pose's error.
-    near_logits: Array  # (B, K): whether the keyframe is near at all.
-    features: Array  # (B, K, C).
-    likeness: Array = np.zeros(0, np.float32)  # (B, K, N): the best match that each live token has.
+    # The matcher's findings, where there is one.
+    poses: Array = _NONE  # (B, K, 3): each keyframe's pose in the robot's frame.
+    spreads: Array = _NONE  # (B, K, 3): the expected size of each pose's error.
+    near_logits: Array = _NONE  # (B, K): whether the keyframe is near at all.
+    features: Array = _NONE  # (B, K, C).
+    likeness: Array = _NONE  # (B, K, N): the best match that each live token has.
 
 
 class Model:
@@ -60,14 +65,18 @@ class Model:
         if providers == [_CPU] or self.provider == _CPU:
             name = "encoder-int8.onnx" if "encoder-int8.onnx" in graphs else name
             self._encoder = _Graph(bundle, name, weights, [_CPU])
-        sums = self.manifest.encoder.sha256, self.manifest.sha256.get(name, "")
-        self.encoder_hash = "".join(digest[:8] for digest in sums)
+        source, sums, subgoals = self.manifest.encoder, self.manifest.sha256, self.manifest.subgoals
+        self.encoder_hash = (source.sha256 if source else sums[ENCODER_FILE])[:8] + sums[name][:8]
+        self.controller = head_for if subgoals and subgoals.controller == "bearing" else follow
         weights, providers = bundle.read(WEIGHTS_FILE), _providers(None, bundle.id)
-        self._heads = {
-            name: _Graph(bundle, f"{name}.onnx", weights, providers)
-            for name in ("matcher", "policy", "lookout")
-            if name != "lookout" or "lookout.onnx" in graphs
-        }
+        if not subgoals:
+            names = ["matcher", "policy"] + ["lookout"] * ("lookout.onnx" in graphs)
+        else:
+            names = ["policy"] + ["distances"] * (not subgoals.places_px)
+        self._heads = {name: _Graph(bundle, f"{name}.onnx", weights, providers) for name in names}
+        if subgoals and subgoals.places_px:
+            weights = bundle.read(PLACES_FILE)
+            self._heads["places"] = _Graph(bundle, "places.onnx", weights, providers)
 
     @property
     def provider(self) -> str:
@@ -76,11 +85,16 @@ class Model:
 
     def warm_up(self) -> None:
         """Run every graph once, as the first run builds engines and can take very long."""
-        tokens, hfov_rad = self.encode([np.zeros((90, 160, 3), np.uint8)]), np.ones(1, np.float32)
+        rgb = np.zeros((90, 160, 3), np.uint8)
+        tokens, hfov_rad = self.encode([rgb]), np.ones(1, np.float32)
         keyframes = tokens[:, None].repeat(len(self.manifest.window_m), axis=1)
         sight = self.match(tokens, keyframes, hfov_rad)
         self.steer(sight, self.initial_state(1))
         self.look_out(tokens, hfov_rad, sight.likeness)
+        if "places" in self._heads:
+            self.describe_place(rgb)
+        if "distances" in self._heads:
+            self.distances(tokens, keyframes, self.initial_state(1))
 
     @staticmethod
     def shared(model: PathLike | None = None) -> "Model":
@@ -88,27 +102,47 @@ class Model:
         bundle = Bundle(model)
         return _cached_model(bundle.folder, bundle.id)
 
-    def encode(self, pictures: Sequence[Array], zoom: float = 1.0, lift: float = 0.0) -> Array:
-        """Tokens (B, N, C), int8, of each picture's middle 16:9.
+    def view(self, rgb: Array, zoom: float = 1.0, lift: float = 0.0) -> Array:
+        """What the encoder is given: the middle 16:9, or for the papers' models all, squashed.
 
-        `zoom` narrows that view, and `lift` raises it by a share of its height, if there is room.
+        `zoom` narrows the former, and `lift` raises it by a share of its height, if there is room.
         """
-        views = []
-        for rgb in pictures:
-            height, width = rgb.shape[:2]
-            left = round(width * (1 - 1 / zoom) / 2)
-            top = max(0, round((height - width / zoom / VIEW_ASPECT) / 2))
-            left, top = min(left, width // 2 - 1), min(top, height // 2 - 1)
-            up = min(top, round(lift * (height - 2 * top)))
-            view = rgb[top - up : height - top - up, left : width - left]
-            views.append(resized(view, *self.manifest.picture_px))
+        if self.manifest.subgoals:
+            return squashed(rgb, *self.manifest.picture_px)
+        height, width = rgb.shape[:2]
+        left = round(width * (1 - 1 / zoom) / 2)
+        top = max(0, round((height - width / zoom / VIEW_ASPECT) / 2))
+        left, top = min(left, width // 2 - 1), min(top, height // 2 - 1)
+        up = min(top, round(lift * (height - 2 * top)))
+        view = rgb[top - up : height - top - up, left : width - left]
+        return resized(view, *self.manifest.picture_px)
+
+    def encode(self, pictures: Sequence[Array], zoom: float = 1.0, lift: float = 0.0) -> Array:
+        """The tokens of each picture's view. The matcher's are (B, N, C), int8."""
+        views = (self.view(rgb, zoom, lift) for rgb in pictures)
         # One at a time, or each picture's 8-bit scales would depend on the others.
         return np.concatenate([self._encoder(pictures=view[None])["tokens"] for view in views])
 
     def match(self, tokens: Array, keyframe_tokens: Array, hfov_rad: Array) -> Sight:
         """Shapes (B, N, C), (B, K, N, C) and (B,)."""
         inputs = {"tokens": tokens, "keyframe_tokens": keyframe_tokens, "hfov_rad": hfov_rad}
-        return Sight(**inputs, **self._heads["matcher"](**inputs))
+        return Sight(
+            **inputs, **({} if self.manifest.subgoals else self._heads["matcher"](**inputs))
+        )
+
+    def describe_place(self, rgb: Array) -> Array:
+        """A unit vector, from a model that picks its subgoals by place recognition."""
+        assert self.manifest.subgoals
+        assert self.manifest.subgoals.places_px
+        picture = squashed(rgb, *self.manifest.subgoals.places_px)
+        return self._heads["places"](pictures=picture[None])["descriptors"][0]
+
+    def distances(
+        self, tokens: Array, keyframe_tokens: Array, state: dict[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
+        """Frames (B, K) to each keyframe and the next state, from one that picks its own."""
+        outputs = self._heads["distances"](tokens=tokens, keyframe_tokens=keyframe_tokens, **state)
+        return outputs["distances"], {name: outputs[f"next_{name}"] for name in state}
 
     def look_out(self, tokens: Array, hfov_rad: Array, likeness: Array | None) -> Scan | None:
         """Obstacles in one picture, if the model sees any. `likeness` lets it tell what is new."""
@@ -168,7 +202,11 @@ class _Graph:
     def __init__(self, bundle: Bundle, name: str, weights: bytes, providers: list[Any]) -> None:
         graph = bundle.read(name)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # A second thread gains nothing on graphs this small.
+        # A second thread gains nothing on graphs as small as the matcher's. A process that is one
+        # of many has told OpenCV to use one.
+        threads = min(cv2.getNumThreads(), MAX_THREADS) if bundle.manifest.subgoals else 1
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs.
         options.enable_cpu_mem_arena = False  # Or a batch's peak would be held for good.
         options.log_severity_level = 4
         try:

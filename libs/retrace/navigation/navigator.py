@@ -11,12 +11,12 @@ from retrace.errors import RetraceError
 from retrace.files import PathLike
 from retrace.geometry import Array, advance, compose
 from retrace.navigation.camera import CameraCheck
-from retrace.navigation.control import WAYPOINTS, RobotProfile, Twist, follow, robot_profile
+from retrace.navigation.control import WAYPOINTS, RobotProfile, Twist, robot_profile
 from retrace.navigation.goal import Goal
-from retrace.navigation.localiser import Fix, Localiser, Localising, Motion
+from retrace.navigation.localiser import Fix, Localising, Motion
+from retrace.navigation.locating import localiser_on, read_route
 from retrace.navigation.model import Model
 from retrace.navigation.pilot import Pilot, Plan
-from retrace.navigation.survey import Survey
 from retrace.routes import pictures
 from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import Route
@@ -81,8 +81,8 @@ class Navigator:
         self._model = model if isinstance(model, Model) else Model.shared(model)
         self.model_id = self._model.id
         if isinstance(route, Route):
-            survey = Survey(route, self._model, hfov_deg, progress=progress)
-            route = Localiser(survey, start_frame, goal_frame, reverse=reverse)
+            read = read_route(route, self._model, hfov_deg, progress=progress)
+            route = localiser_on(read, start_frame, goal_frame, reverse=reverse)
         if not isinstance(route, Localising):
             raise RetraceError("pass a Route, from retrace.teach(...) or retrace.Route.load(...)")
         self._localiser = route
@@ -156,7 +156,7 @@ class Navigator:
         if plan.waypoints is None:
             return replace(step, state=State.BLOCKED, reason=plan.reason)
         limit_m_s = math.inf if self._pilot.aside else self._goal.speed_limit_m_s
-        twist = follow(plan.waypoints, self.robot, limit_m_s)
+        twist = self._model.controller(plan.waypoints, self.robot, limit_m_s)
         self._search.note_driving(twist[0] * dt_s, twist[1])
         step = replace(step, waypoints=plan.waypoints, reason=plan.reason)
         return self._commanding(step, twist, dt_s)

@@ -271,7 +271,7 @@ class Driver:
         self._log_sent(run)
         now_s = time.monotonic()
         if pause := next(iter(self.pauses), None):
-            run.miss(pause, now_s)
+            run.miss(pause, now_s, stage="outside")
         elif frame:
             run.see(self.jpeg, frame[1], now_s)
         elif now_s - self.seen_s >= COMMAND_TTL_S:

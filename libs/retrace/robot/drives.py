@@ -58,6 +58,7 @@ CHANNELS = {
             **dict.fromkeys(("time_s", "age_s", "tick_s", "confidence"), "number"),
             taught_frame="integer",
             missed="boolean",
+            stage="string",
         ),
     ),
     "cmd_vel": ("retrace.Twist", _object(**_TWIST)),
@@ -94,15 +95,28 @@ class DriveLog:
             raise RetraceError(f"cannot record the run in {folder}: {describe(error)}") from None
 
     def step(
-        self, step: Step, jpeg: bytes | None, time_s: float, age_s: float, tick_s: float
+        self,
+        step: Step,
+        jpeg: bytes | None,
+        time_s: float,
+        age_s: float,
+        tick_s: float,
+        stage: str = "",
     ) -> None:
-        """Without a picture, it was a call of `miss`."""
+        """Without a picture, it was a call of `miss`. `stage` is what the run knows is at fault."""
         if jpeg is not None:
             self._add("camera", time_s, data=base64.b64encode(jpeg).decode(), format="jpeg")
             self._add("waypoints", time_s, poses=_poses(step.waypoints))
         values = {key: value for key in STEP_KEYS if (value := getattr(step, key)) is not None}
         self._add(
-            "step", time_s, **values, time_s=time_s, age_s=age_s, tick_s=tick_s, missed=not jpeg
+            "step",
+            time_s,
+            **values,
+            time_s=time_s,
+            age_s=age_s,
+            tick_s=tick_s,
+            missed=not jpeg,
+            stage=stage,
         )
         if self._file and self._file.tell() > self._budget_bytes / PARTS:
             self.close("continued", "the next log carries on")

@@ -124,16 +124,11 @@ class Findings:
         if step.state is State.FOLLOWING:
             self._taught_frame = step.taught_frame
         stage, advice, reason = *STATES[step.state][1:], step.reason
-        if "stop signal" in reason:
+        if logged.get("stage") == "outside":
             stage, advice = "outside", "Something else held the robot."
-        elif logged.get("tick_s", 0) > COMMAND_TTL_S / 2 or reason.startswith(
-            ("the nav", "the prog")
-        ):
-            stage, reason, advice = (
-                "computer",
-                reason or "a tick was too slow",
-                "Run `retrace doctor`.",
-            )
+        elif logged.get("stage") == "computer" or logged.get("tick_s", 0) > COMMAND_TTL_S / 2:
+            stage, advice = "computer", "Run `retrace doctor`."
+            reason = reason or "a tick was too slow"
         elif logged and not stage and gap_s + logged["age_s"] + logged["tick_s"] > COMMAND_LIFE_S:
             stage, reason = "camera", "the last command expired before this frame's was ready"
         if stage and (stage, reason) != self._last:

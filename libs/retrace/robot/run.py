@@ -44,20 +44,19 @@ class Run:
             self.miss(f"frames come over {COMMAND_TTL_S} s late", now_s, age_s)
             return
         if self.step.state is not State.NO_CAMERA and now_s - self._step_s > HUNG_S:
-            self.miss("the program was held up", captured_s)  # And the gate has stopped the robot.
-        began_s, step = (
-            time.perf_counter(),
-            Step(State.LOST, None, 0.0, reason="the navigator failed"),
-        )
+            # And the gate has stopped the robot.
+            self.miss("the program was held up", captured_s, stage="computer")
+        began_s, stage = time.perf_counter(), "computer"
+        step = Step(State.LOST, None, 0.0, reason="the navigator failed")
         try:
-            step = self._navigator.step(pictures.decode(jpeg), captured_s)
+            step, stage = self._navigator.step(pictures.decode(jpeg), captured_s), ""
         finally:
-            self.log.step(step, jpeg, captured_s, age_s, time.perf_counter() - began_s)
+            self.log.step(step, jpeg, captured_s, age_s, time.perf_counter() - began_s, stage)
         self._take(step, now_s)
 
-    def miss(self, reason: str, now_s: float, age_s: float = 0.0) -> None:
+    def miss(self, reason: str, now_s: float, age_s: float = 0.0, stage: str = "camera") -> None:
         step = self._navigator.miss(reason)
-        self.log.step(step, None, now_s, age_s, 0.0)
+        self.log.step(step, None, now_s, age_s, 0.0, stage)
         self._take(step, now_s)
 
     def _take(self, step: Step, now_s: float) -> None:

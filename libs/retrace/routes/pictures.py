@@ -57,6 +57,11 @@ def resized(picture: Array, width: int, height: int) -> Array:
     return cv2.resize(picture, (width, height), interpolation=method)
 
 
+def squashed(rgb: Array, width: int, height: int) -> Array:
+    """Antialiased bilinear resizing, as the papers' models were trained with."""
+    return np.asarray(Image.fromarray(rgb).resize((width, height), Image.Resampling.BILINEAR))
+
+
 def at_most(rgb: Array, width: int) -> Array:
     if rgb.shape[1] <= width:
         return rgb

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from retrace.errors import RetraceError, describe
 from retrace.files import Header, PathLike, atomic_path
@@ -21,7 +21,7 @@ from retrace.routes import pictures
 from retrace.routes.frames import Reel, Shot
 from retrace.routes.keyframes import select_keyframes
 from retrace.routes.pictures import DEFAULT_HFOV_DEG, Lens
-from retrace.routes.recordings import Source, open_reel
+from retrace.routes.recordings import FRAME_PERIOD_S, Source, open_reel
 from retrace.routes.spool import Spool
 
 STORED_WIDTH_PX = 640
@@ -40,6 +40,7 @@ class RouteHeader(Header):
     camera: RouteCamera
     frames: PositiveInt
     source_indices: tuple[NonNegativeInt, ...]
+    frame_period_s: PositiveFloat = FRAME_PERIOD_S
 
     @model_validator(mode="after")
     def _indices_rise(self) -> "RouteHeader":
@@ -58,6 +59,7 @@ class Route:
     frames: int  # In the taught recording.
     source_indices: tuple[int, ...] = field(repr=False)  # Each keyframe's place in the recording.
     jpegs: Sequence[bytes] = field(repr=False)
+    frame_period_s: float = FRAME_PERIOD_S  # The mean, in the taught recording.
 
     def __len__(self) -> int:
         return len(self.jpegs)
@@ -87,7 +89,10 @@ class Route:
 
     def _write(self, stream: BinaryIO) -> None:
         header = RouteHeader(
-            camera=self.camera, frames=self.frames, source_indices=self.source_indices
+            camera=self.camera,
+            frames=self.frames,
+            source_indices=self.source_indices,
+            frame_period_s=self.frame_period_s,
         )
         with zipfile.ZipFile(stream, "w") as file:
             # A bare ZipInfo has a fixed date, so the same route gives the same bytes.
@@ -123,7 +128,9 @@ class Route:
                 f"{path} is truncated, damaged or not a route ({describe(error)}); "
                 "copy it again, or teach it again"
             ) from None
-        return cls(header.camera, header.frames, header.source_indices, jpegs)
+        return cls(
+            header.camera, header.frames, header.source_indices, jpegs, header.frame_period_s
+        )
 
 
 def teach(
@@ -151,7 +158,8 @@ def teach_reel(reel: Reel, hfov_deg: float | None) -> Route:
         indices.append(index)
         jpegs.append(pictures.to_jpeg(pictures.at_most(rgb, STORED_WIDTH_PX)))
     camera = RouteCamera(hfov_deg=lens.hfov_deg, width=shots.width, height=shots.height)
-    return Route(camera, shots.count, tuple(indices), jpegs)
+    period_s = shots.seconds / (shots.count - 1) if shots.seconds > 0 else FRAME_PERIOD_S
+    return Route(camera, shots.count, tuple(indices), jpegs, period_s)
 
 
 @dataclass
@@ -160,12 +168,15 @@ class _OneCamera:
 
     shots: Iterable[Shot]
     count: int = 0
+    seconds: float = 0.0
     width: int = 0
     height: int = 0
 
     def __iter__(self) -> Iterator[Shot]:
         for index, shot in enumerate(self.shots):
-            self.count += 1
+            if index == 0:
+                began_s = shot.time_s
+            self.count, self.seconds = index + 1, shot.time_s - began_s
             yield Shot(functools.partial(self._picture, index, shot), shot.time_s)
 
     def _picture(self, index: int, shot: Shot) -> Array:
