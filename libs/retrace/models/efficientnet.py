@@ -95,7 +95,7 @@ class EfficientNet(nn.Module):
 
 
 class Summariser(nn.Module):
-    """An EfficientNet that is trained: a stack of pictures (B, H, W, 3 * pictures) to (B, width)."""
+    """An EfficientNet that is trained: stacked pictures (B, H, W, 3 * pictures) to (B, width)."""
 
     def __init__(self, blocks: int, pictures: int, picture_px: tuple[int, int], width: int) -> None:
         super().__init__()

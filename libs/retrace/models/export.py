@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -59,7 +60,8 @@ def load_network(model: PathLike | None = None) -> matcher.Network | SubgoalPoli
     if subgoals is None:
         network = matcher.Network()
     else:
-        network = subgoal.build(Design(**bundle.manifest.design), pretrained=False)
+        design: dict[str, Any] = bundle.manifest.design
+        network = subgoal.build(Design(**design), pretrained=False)
         network.controller = subgoals.controller
         if subgoals.places_px:
             network.place_weights = safetensors.torch.load(bundle.read(PLACES_FILE))

@@ -24,7 +24,7 @@ FAR_STEPS = 20.0  # Temporal distances stop here, and a goal from another drive 
 
 
 class SubgoalPolicy(nn.Module):
-    """An architecture gives `remember`, `steer` and `losses`; `distance` too if it picks subgoals."""
+    """An architecture gives `remember`, `steer` and `losses`, and `distance` to pick subgoals."""
 
     picks_subgoals: ClassVar[bool] = False
     output_unit_m: Tensor

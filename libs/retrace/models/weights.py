@@ -79,7 +79,7 @@ def read(source: Source) -> Weights:
 def rekeyed(
     found: Weights, ours: Mapping[str, Tensor], renames: Renames, what: str, unused: str = "$^"
 ) -> Weights:
-    """`found` under our keys, if it holds just those, at our shapes, and any that match `unused`."""
+    """`found` under our keys, if it holds those at our shapes, and no others but `unused`."""
     theirs = {key: _their_keys(key, renames) for key in ours}
     shapes = {
         name: tuple(ours[key].chunk(3)[0].shape if len(names) == 3 else ours[key].shape)
