@@ -10,6 +10,7 @@ from contextlib import suppress
 from retrace.robot.config import RobotConfig
 from retrace.robot.driver import Driver
 from retrace.routes.route import Route
+from retrace.sim.sites import Sources
 from retrace_cli.output import (
     Commands,
     Output,
@@ -18,6 +19,7 @@ from retrace_cli.output import (
     record_values,
     table,
 )
+from retrace_cli.simulation import add_source_options
 
 
 def add_commands(commands: Commands) -> None:
@@ -27,8 +29,11 @@ def add_commands(commands: Commands) -> None:
     repeat.set_defaults(run=_repeat)
     robot = commands.add_parser("robot", help="serve the console, and wait to be told what to do")
     robot.set_defaults(run=_robot)
-    doctor = commands.add_parser("doctor", help="check this machine, the camera and the topics")
+    doctor = commands.add_parser(
+        "doctor", help="check this machine, the camera and the topics; or else a --scene"
+    )
     doctor.add_argument("--route", help="a route file to check the lens against")
+    add_source_options(doctor)
     doctor.set_defaults(run=_doctor)
     for parser in (repeat, robot, doctor):
         add_record_options(parser, RobotConfig)
@@ -74,10 +79,14 @@ def _narrate(driver: Driver, *, until_idle: bool) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> Output:
-    from retrace_services.robot.doctor import examine
+    from retrace_services.robot.doctor import examine, examine_scenes
 
-    route = Route.load(options.route) if options.route else None
-    checks = list(examine(_config(options), route, needs_ros="camera" in options or bool(route)))
+    if (sources := Sources(**record_values(options, Sources))) != Sources():
+        checks = list(examine_scenes(sources))
+    else:
+        route = Route.load(options.route) if options.route else None
+        needs_ros = "camera" in options or bool(route)
+        checks = list(examine(_config(options), route, needs_ros=needs_ros))
     marks = {True: "ok", False: "FAILED", None: "skipped"}
     lines = table((marks[check.ok], check.name, check.detail) for check in checks).splitlines()
     lines += [f"\nFix {check.name}: {check.fix}" for check in checks if check.fix and not check.ok]

@@ -31,14 +31,16 @@ def pack_site(site: Site, scenes: Path | None = None) -> pb.Site:
 
 def check_site(site: pb.Site) -> Site:
     """The site, with its name not yet looked up."""
+    named: dict[str, Any] = {"simulator": site.simulator or "builtin", "up": site.up or "auto"}
     return Site(
         path=_checked_path(site.name),
-        simulator=site.simulator or "builtin",
-        up=site.up or "auto",
         scale=site.scale if site.HasField("scale") else 1,
         floor=site.floor,
         floor_m=site.floor_m if site.HasField("floor_m") else None,
-        episodes=[[getattr(each, name) for name in Episode._fields] for each in site.episodes],
+        episodes=tuple(
+            Episode(*(getattr(each, name) for name in Episode._fields)) for each in site.episodes
+        ),
+        **named,
     )
 
 

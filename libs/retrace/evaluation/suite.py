@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -84,6 +85,11 @@ class Job:
             raise RetraceError(
                 f"the suite {self.suite} does not fit the paper's protocol; drop --oracle-subgoals"
             )
+        if isinstance(self.scene, Site) and self.scene.simulator == "habitat" and scenario.things:
+            raise RetraceError(
+                f"the suite {self.suite} adds things, which Habitat cannot draw; "
+                "use --simulator builtin"
+            )
         if isinstance(self.scene, Site) and self.scene.episodes:
             if scenario.teacher.homecomings or scenario.teacher.total_m:
                 raise RetraceError(f"the suite {self.suite} plans its own routes; drop --episodes")
@@ -122,7 +128,7 @@ def plan_jobs(
     No episode is driven twice, so there may be fewer. `remote` is that of `Sources.sites`.
     """
     if not isinstance(sources, Sources):
-        sources = Sources(scene=tuple(sources))
+        sources = Sources(scene=tuple(os.fspath(path) for path in sources))
     least = 1 if sources.pointnav else max(1, len(sources.scene))
     if not least <= routes <= MAX_ROUTES:
         raise RetraceError(f"routes is {routes}; give {least} to {MAX_ROUTES:,}")

@@ -1,8 +1,11 @@
 """Opening a scene by what names it: a seed for a generated world, or a site."""
 
+from retrace.errors import RetraceError
+from retrace.sim.habitat import HabitatScene
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Scene
 from retrace.sim.sites import Site
+from retrace.sim.survey import load_site
 from retrace.sim.worlds.building import generate_world, kind_of
 
 SceneId = int | Site
@@ -12,8 +15,12 @@ def open_scene(scene_id: SceneId, kind: str | None = None) -> Scene:
     """`kind` is that of a generated world. A user's scene can only be made "bare"."""
     if isinstance(scene_id, int):
         return MeshScene(*generate_world(scene_id, kind), closed=True)
-    from retrace.sim.survey import load_site  # trimesh is slow to import, and most need none.
-
+    if scene_id.simulator == "habitat":
+        if kind == "bare":
+            raise RetraceError(
+                "Habitat cannot take a scene's textures off; use --simulator builtin"
+            )
+        return HabitatScene(scene_id)
     mesh, textures, origin_m = load_site(scene_id)
     if kind == "bare":
         textures = textures.mean((1, 2), keepdims=True).astype(textures.dtype)

@@ -70,7 +70,7 @@ def find_storeys(corners: Array) -> Storeys:
     cells = _coarse_cells(corners)
     columns, rows = np.rint(cells.mean(1)).astype(int).T
     by_cm, members = np.unique(np.rint(100 * heights_m), return_inverse=True)
-    support, walls, floor_m2, untried_m2 = {}, {}, {}, level_m2.copy()
+    support, walls, floor_m2, extent_m2, untried_m2 = {}, {}, {}, {}, level_m2.copy()
     for _ in range(LEVELS_TRIED):
         height_m = float(by_cm[np.bincount(members, untried_m2).argmax()] / 100)
         rise_m = heights_m - height_m
@@ -82,9 +82,20 @@ def find_storeys(corners: Array) -> Storeys:
         support[height_m] = weights[over].sum()
         walls[height_m] = weights[over & upright & (rise_m < STOREY_M + 0.5)].sum()
         floor_m2[height_m] = level_m2[np.abs(rise_m) <= STEP_M].sum()
+        extent_m2[height_m] = np.ptp(corners[level, :, :2], axis=(0, 1)).prod()
     if (most := max(support.values(), default=0)) <= 0.2 * weights.sum():
         return Storeys()
-    main_m = max(height_m for height_m, weight in support.items() if weight >= 0.7 * most)
+    bearing_m = [height_m for height_m, weight in support.items() if weight >= 0.7 * most]
+    # Walls may stand on a ledge, which spans the floor under it but covers little of it.
+    main_m = max(
+        top_m
+        for top_m in bearing_m
+        if not any(
+            floor_m2[h] > 2.5 * floor_m2[top_m] and extent_m2[h] < 2 * extent_m2[top_m]
+            for h in bearing_m
+            if h < top_m
+        )
+    )
     floors_m = [main_m]
     while others := {
         height_m: weight
@@ -124,16 +135,15 @@ def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
     free = np.zeros(np.ceil((high - origin_m) / cell_m).astype(int)[::-1] + 3, np.uint8)
     _fill(free, (floor - origin_m) / cell_m, 1)
     _fill(free, (_slice(corners, STEP_M, robot_height_m) - origin_m) / cell_m, 0)
-    return map_free_cells(free, origin_m, cell_m)
+    return FloorMap(cells_to_edge(free) * cell_m, origin_m, cell_m)
 
 
-def map_free_cells(free: Array, origin_m: Array, cell_m: float) -> FloorMap:
-    """`free` is uint8, indexed [y, x], with a rim of zeros."""
-    cells = cv2.distanceTransform(free, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
+def cells_to_edge(mask: Array) -> Array:
+    """How far each cell of a uint8 grid is from the nearest zero."""
+    cells = cv2.distanceTransform(mask, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     # OpenCV's last bit depends on where the array lies in memory. The squares are whole numbers,
     # and rounding them lets a seed give the same episode every time.
-    clearance_m = np.sqrt(np.rint(cells * cells)) * cell_m
-    return FloorMap(clearance_m, origin_m, cell_m)
+    return np.sqrt(np.rint(cells * cells))
 
 
 def _evened(corners: Array) -> Array:

@@ -1,113 +1,137 @@
-"""Users' scenes: a `.glb` or `.gltf` file, in metres with Y up, as the glTF standard has it."""
+"""A `.glb` or `.gltf` file as one mesh and its textures, in the file's own axes and units."""
 
-import json
-import struct
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
-import trimesh
-from PIL import Image
+from scipy.spatial.transform import Rotation
 
 from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
-from retrace.sim.mesh import POSITION, Mesh
+from retrace.sim.gltf_file import GltfFile, Json
+from retrace.sim.mesh import Mesh
 
-MAX_FILE_BYTES = 2 * 2**30
 MAX_TRIANGLES = 20_000_000
-TEXTURE_BUDGET_PX = 2**25
-TRIANGLE_FAN = 6
-UNDECODABLE = {
-    "KHR_draco_mesh_compression",
-    "EXT_meshopt_compression",
-    "KHR_meshopt_compression",
-    "KHR_texture_basisu",
-    "GOOGLE_texture_basis",
-    "KHR_mesh_quantization",
-    "EXT_mesh_gpu_instancing",
-}
+TEXTURE_BUDGET_PX, MAX_SIDE_PX, MAX_TEXTURES = 2**26, 4096, 2000
+TRIANGLES, STRIP = 4, 5  # Lower modes are points and lines, and the higher one is a fan.
+GLOSSY = "KHR_materials_pbrSpecularGlossiness"
 
 
 def load_gltf(path: Path, *, textured: bool = True) -> tuple[Mesh, Array]:
-    """Return the mesh, with node transforms applied, and the textures."""
+    """The mesh has node transforms applied, and float64 vertices, as it may lie far out."""
     if path.suffix.lower() not in (".glb", ".gltf"):
-        raise RetraceError(f"the scene {path} is not a .glb or .gltf file; convert it to one")
+        raise RetraceError("it is not a .glb or .gltf file; convert it to one")
     try:
-        scene = trimesh.load_scene(path, resolver=_checked_parts(path), process=False)
-        return _flatten(scene)
+        file, layers = GltfFile(path), dict[int, int]()
+        return _flatten(file, layers), _textures(file, list(layers) if textured else [])
     except RetraceError:
         raise
-    except Exception as error:  # trimesh passes on whatever a damaged file trips.
+    except Exception as error:  # A damaged file trips whatever reads it first.
         raise RetraceError(
-            f"cannot read the scene {path} ({describe(error)}); give a whole glTF 2.0 file"
+            f"it cannot be read ({describe(error)}); give a whole glTF 2.0 file"
         ) from None
 
 
-def _checked_parts(path: Path) -> dict[str, bytes]:
-    """The files that it refers to, by URI. What trimesh would silently skip is refused by name."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise RetraceError(f"it is over the limit of {MAX_FILE_BYTES >> 30} GB; simplify it")
-    with path.open("rb") as file:
-        size = struct.unpack("<12xI4x", file.read(20))[0] if path.suffix.lower() == ".glb" else -1
-        document = json.loads(file.read(size))
-    if packed := UNDECODABLE.intersection(document.get("extensionsUsed", ())):
-        raise RetraceError(f"it uses {', '.join(sorted(packed))}; export it without that")
-    primitives = (each for mesh in document.get("meshes", ()) for each in mesh["primitives"])
-    if any(primitive.get("mode") == TRIANGLE_FAN for primitive in primitives):
-        raise RetraceError("it has triangle fans; export it as triangles")
-    parts = {}
-    for part in (*document.get("buffers", ()), *document.get("images", ())):
-        if not (uri := part.get("uri", "data:")).startswith("data:"):
-            source = path.parent / unquote(uri)
-            if not source.is_file() or source.stat().st_size > MAX_FILE_BYTES:
-                raise RetraceError(f"it needs the file {uri}, of at most 2 GB; put that beside it")
-            parts[uri] = source.read_bytes()
-    return parts
-
-
-def _flatten(scene: trimesh.Scene) -> tuple[Mesh, Array]:
-    images = [Image.new("RGB", (1, 1), "white")]
-    layers: dict[int, int] = {}  # By the identity of an image, which materials share.
+def _flatten(file: GltfFile, layers: dict[int, int]) -> Mesh:
+    """`layers` gains a texture layer for each image that is used."""
+    shapes: dict[int, list[Mesh]] = {}
     parts, triangles = [], 0
-    for node in scene.graph.nodes_geometry:
-        gltf_from_node, name = scene.graph[node]
-        shape = scene.geometry[name]
-        if not isinstance(shape, trimesh.Trimesh) or not len(shape.faces):
-            continue
-        if (triangles := triangles + len(shape.faces)) > MAX_TRIANGLES:
-            raise RetraceError(f"it has over {MAX_TRIANGLES:,} triangles; simplify it")
-        colour, image, uvs = _surface(shape.visual)
-        if image is not None and id(image) not in layers:
-            layers[id(image)] = len(images)
-            images.append(image)
-        world_from_node = gltf_from_node[:3]
-        positions = shape.vertices @ world_from_node[:, :3].T + world_from_node[:, 3]
-        parts.append(Mesh.of(positions, uvs, colour, layers.get(id(image), 0), shape.faces))
-    if not parts:
+    for index, file_from_node in _placements(file.json):
+        if index not in shapes:
+            primitives = file.json["meshes"][index]["primitives"]
+            surfaces = (each for each in primitives if each.get("mode", TRIANGLES) >= TRIANGLES)
+            shapes[index] = [_surface(file, each, layers) for each in surfaces]
+        for shape in shapes[index]:
+            if (triangles := triangles + len(shape.triangles)) > MAX_TRIANGLES:
+                raise RetraceError(f"it has over {MAX_TRIANGLES:,} triangles; simplify it")
+            vertices = shape.vertices.astype(np.float64)
+            vertices[:, :3] = vertices[:, :3] @ file_from_node[:3, :3].T + file_from_node[:3, 3]
+            parts.append(Mesh(vertices, shape.triangles))
+    if not triangles:
         raise RetraceError("no floor: it holds no triangles; export it again with its meshes")
     mesh = Mesh.join(parts)
-    if not np.isfinite(mesh.vertices[:, POSITION]).all():
+    if not np.isfinite(mesh.vertices[:, :3]).all():
         raise RetraceError("some vertices are not finite numbers; export it again")
-    side = min(
-        max(max(image.size) for image in images),
-        2048,
-        int((TEXTURE_BUDGET_PX / len(images)) ** 0.5),
-    )
-    return mesh, np.stack(
-        [np.asarray(image.convert("RGB").resize((side, side))) for image in images]
-    )
+    return mesh
 
 
-def _surface(visual: Any) -> tuple[Array, Image.Image | None, Array]:
-    """Colour, texture and texture coordinates. glTF's colours are linear, and we draw in sRGB."""
-    if visual.kind != "texture":
-        linear = visual.vertex_colors[:, :3] / 255 if visual.defined else np.full(3, 0.6)
-        return linear ** (1 / 2.2), None, np.zeros(2)
-    factor = getattr(visual.material, "baseColorFactor", None)
-    linear = np.ones(3) if factor is None else factor[:3] / 255
-    if (painted := visual.vertex_attributes.get("color")) is not None:
-        linear = linear * trimesh.visual.color.to_rgba(painted)[:, :3] / 255
-    image = getattr(visual.material, "baseColorTexture", None)
-    uvs = np.zeros(2) if visual.uv is None else visual.uv * (1, -1) + (0, 1)  # trimesh flips v.
-    return linear ** (1 / 2.2), image, uvs
+def _placements(document: Json) -> list[tuple[int, Array]]:
+    """Each use of a mesh: its index, and where it stands."""
+    nodes, scenes = document.get("nodes", []), document.get("scenes") or [{}]
+    waiting = [(root, np.eye(4)) for root in scenes[document.get("scene", 0)].get("nodes", ())]
+    placed, seen = [], set()
+    while waiting:
+        index, file_from_parent = waiting.pop()
+        if index in seen:
+            raise ValueError(f"node {index} has two parents")
+        seen.add(index)
+        node, matrix = nodes[index], np.eye(4)
+        if "matrix" in node:
+            matrix = np.reshape(node["matrix"], (4, 4)).T
+        else:
+            turn = Rotation.from_quat(node.get("rotation", (0, 0, 0, 1))).as_matrix()
+            matrix[:3] = np.column_stack(
+                [turn * node.get("scale", 1), node.get("translation", (0, 0, 0))]
+            )
+        file_from_node = file_from_parent @ matrix
+        waiting += [(child, file_from_node) for child in node.get("children", ())]
+        if "mesh" in node:
+            placed.append((node["mesh"], file_from_node))
+    return placed
+
+
+def _surface(file: GltfFile, primitive: Json, layers: dict[int, int]) -> Mesh:
+    factor, texture = [0.6] * 3, Json()
+    if "material" in primitive:
+        factor, texture = _base_colour(file.json["materials"][primitive["material"]])
+    transform = texture.get("extensions", {}).get("KHR_texture_transform", {})
+    uv_name = f"TEXCOORD_{transform.get('texCoord', texture.get('texCoord', 0))}"
+    arrays = file.arrays(primitive, ("POSITION", "COLOR_0", uv_name))
+    positions, linear = arrays["POSITION"], np.rint(255 * np.array(factor)) / 255
+    if "COLOR_0" in arrays:
+        linear = arrays["COLOR_0"][:, :3] * (linear if "material" in primitive else 1)
+    layer, uvs = 0, np.zeros(2)
+    if texture:
+        if uv_name not in arrays:
+            raise RetraceError(f"a textured mesh has no {uv_name}; export it with its UVs")
+        layer = layers.setdefault(file.image_of(texture["index"]), len(layers) + 1)
+        cos, sin = np.cos(transform.get("rotation", 0)), np.sin(transform.get("rotation", 0))
+        uvs = arrays[uv_name] * transform.get("scale", 1) @ np.array([[cos, -sin], [sin, cos]])
+        uvs = uvs + transform.get("offset", 0)
+    indices = arrays.get("indices", np.arange(len(positions))).ravel().astype(np.int64)
+    if indices.max(initial=-1) >= len(positions):
+        raise ValueError("a triangle names a vertex that is not there")
+    triangles = _triangles(indices, primitive.get("mode", TRIANGLES))
+    # glTF's colours are linear, and we draw in sRGB.
+    return Mesh.of(positions, uvs, linear.clip(0, 1) ** (1 / 2.2), layer, triangles)
+
+
+def _base_colour(material: Json) -> tuple[list[float], Json]:
+    paint, name = material.get("pbrMetallicRoughness", {}), "baseColor"
+    if GLOSSY in material.get("extensions", {}):
+        paint, name = material["extensions"][GLOSSY], "diffuse"
+    return paint.get(f"{name}Factor", [1.0] * 3)[:3], paint.get(f"{name}Texture", {})
+
+
+def _triangles(indices: Array, mode: int) -> Array:
+    """A strip's winding is left to alternate, as both faces are drawn."""
+    if mode == TRIANGLES:
+        return indices.reshape(-1, 3)
+    firsts = indices[:-2] if mode == STRIP else np.full_like(indices[2:], indices[0])
+    return np.column_stack([firsts, indices[1:-1], indices[2:]])
+
+
+def _textures(file: GltfFile, images: list[int]) -> Array:
+    """White, and then each image, all at one size that keeps to the budget."""
+    if len(images) > MAX_TEXTURES:
+        raise RetraceError(f"it has over {MAX_TEXTURES:,} textures; join them in atlases")
+    most_px = min(MAX_SIDE_PX, int((TEXTURE_BUDGET_PX / (len(images) + 1)) ** 0.5))
+    # Each is shrunk as it is read, as a scan's atlases would not all fit in memory.
+    pictures = [
+        picture.resize((most_px, most_px)) if max(picture.size) > most_px else picture
+        for picture in map(file.picture, images)
+    ]
+    side = max((max(picture.size) for picture in pictures), default=1)
+    textures = np.full((len(images) + 1, side, side, 3), 255, np.uint8)
+    for layer, picture in enumerate(pictures, 1):
+        textures[layer] = np.asarray(picture.resize((side, side)))
+    return textures

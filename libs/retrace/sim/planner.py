@@ -33,7 +33,7 @@ class Planner:
             offsets_m = floor.origin_m + spacing_m * np.argwhere(free)[:, ::-1] - near_m
             piece = labels[free][np.linalg.norm(offsets_m, axis=1).argmin()]
         rows, columns = np.nonzero(labels == piece)
-        self._points_m = floor.origin_m + spacing_m * np.column_stack([columns, rows])
+        self.places_m = floor.origin_m + spacing_m * np.column_stack([columns, rows])
         node_at = np.full(np.add(free.shape, 1), -1, np.int32)  # The extra row and column stay -1.
         node_at[rows, columns] = np.arange(len(rows))
         moves = np.array([(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y])
@@ -44,7 +44,7 @@ class Planner:
         self._graph = csr_array((costs_m, neighbours[linked], starts), shape=(len(rows),) * 2)
 
     def random_place(self, rng: np.random.Generator) -> int:
-        return int(rng.integers(len(self._points_m)))
+        return int(rng.integers(len(self.places_m)))
 
     def random_leg(
         self, rng: np.random.Generator, start: int, length_m: tuple[float, float]
@@ -74,9 +74,9 @@ class Planner:
 
     def _place_at(self, point_m: Array) -> int | None:
         """The nearest place, unless it is far off or behind a wall."""
-        distances_m = np.linalg.norm(self._points_m - point_m, axis=1)
+        distances_m = np.linalg.norm(self.places_m - point_m, axis=1)
         place = int(distances_m.argmin())
-        way_m = np.linspace(point_m, self._points_m[place], 40)
+        way_m = np.linspace(point_m, self.places_m[place], 40)
         reached = distances_m[place] <= SNAP_M and self._floor.clearance_at(way_m).min() > 0
         return place if reached else None
 
@@ -84,7 +84,7 @@ class Planner:
         nodes = [end]
         while nodes[-1] != start:
             nodes.append(before[nodes[-1]])
-        return self._straighten(self._points_m[nodes[::-1]])
+        return self._straighten(self.places_m[nodes[::-1]])
 
     def _straighten(self, points_m: Array) -> Array:
         corners = [0]

@@ -197,15 +197,7 @@ class MeshScene:
 def _clip_from_world(world_from_base: Array, camera: Camera) -> Array:
     """Clip y points down, so that OpenGL's bottom-up rows come out top-down."""
     x_m, y_m, yaw = world_from_base
-    pitch, roll = np.radians((camera.pitch_deg, camera.roll_deg))
-    level = np.array([np.cos(yaw), np.sin(yaw), 0])
-    forward = np.cos(pitch) * level + (0, 0, np.sin(pitch))
-    down = np.sin(pitch) * level - (0, 0, np.cos(pitch))
-    right = np.array([level[1], -level[0], 0])
-    right, down = np.array([[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]]) @ (
-        right,
-        down,
-    )
+    right, down, forward = camera.axes(yaw)
     focal = 1 / np.tan(np.radians(camera.hfov_deg) / 2)
     rows = np.array(
         [

@@ -22,6 +22,16 @@ class Camera:
     height_px: int = 180
     roll_deg: float = 0.0  # Positive lowers its right side.
 
+    def axes(self, yaw_rad: float) -> Array:
+        """Its right, down and forward in the world, as rows."""
+        pitch, roll = np.radians((self.pitch_deg, self.roll_deg))
+        level = np.array([np.cos(yaw_rad), np.sin(yaw_rad), 0])
+        forward = np.cos(pitch) * level + (0, 0, np.sin(pitch))
+        down = np.sin(pitch) * level - (0, 0, np.cos(pitch))
+        right = np.array([level[1], -level[0], 0])
+        rolled = np.array([[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]])
+        return np.vstack([rolled @ (right, down), forward])
+
     def swayed(self, pose: Array, rng: np.random.Generator) -> tuple[Array, "Camera"]:
         """Where a walker's hand has it at one moment. At 4 Hz, moments are all but independent."""
         left_m, up_m, yaw_deg, pitch_deg, roll_deg = rng.normal(0, (0.025, 0.02, 2.5, 2, 2))
@@ -68,8 +78,8 @@ class Lighting:
 class Scene(Protocol):
     """One floor of one building. Use it only from the thread that opened it.
 
-    Planning, motion, collisions and the oracle need nothing but the floor map, so another back end
-    (Habitat: its navmesh seen from above, and its two sensors) has only these methods to write.
+    Planning, motion, collisions and the oracle need nothing but the floor map, so a back end has
+    only these methods to write. `contract.py` checks them.
     """
 
     def floor_map(self, robot_height_m: float) -> FloorMap:
@@ -82,7 +92,7 @@ class Scene(Protocol):
         lighting: Lighting,
         things: Sequence[Thing] = (),
     ) -> Array:
-        """RGB uint8, (height, width, 3). A back end with baked light may ignore `lighting`."""
+        """RGB uint8, (height, width, 3). A back end with baked light takes only the gain."""
 
     def render_with_depth(
         self,

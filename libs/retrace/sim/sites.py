@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import eq
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -50,14 +51,18 @@ class Site(Record):
 
 
 class Sources(Record):
-    simulator: Simulator = Field("builtin", description="builtin or habitat")
+    simulator: Simulator = Field(default="builtin", description="builtin or habitat")
     scene: tuple[str, ...] = Field(
-        (), description="a .glb or .gltf, or a folder of them, in place of generated worlds"
+        default=(), description="a .glb or .gltf, or a folder of them, in place of generated worlds"
     )
-    pointnav: str = Field("", description="PointNav episodes (.json.gz), in place of random routes")
-    up: Up = Field("auto", description="the scenes' upward axis: auto, y or z")
-    scale: Scale = Field(1.0, description="metres in one unit of the scenes, as 0.001 for mm")
-    floor: Storey | None = Field(None, description="only this floor, from 0 for the lowest")
+    pointnav: str = Field(
+        default="", description="PointNav episodes (.json.gz), in place of random routes"
+    )
+    up: Up = Field(default="auto", description="the scenes' upward axis: auto, y or z")
+    scale: Scale = Field(
+        default=1.0, description="metres in one unit of the scenes, as 0.001 for mm"
+    )
+    floor: Storey | None = Field(default=None, description="only this floor, from 0 for the lowest")
 
     @field_validator("scene", mode="before")
     @classmethod
@@ -88,13 +93,14 @@ class Sources(Record):
             return []
         if remote:
             return [self._site(name, floor=self.floor or 0) for name in self.scene]
-        from retrace.sim.survey import survey  # It needs trimesh, which is slow to import.
+        from retrace.sim.survey import survey  # It needs scipy, which is slow to import.
 
         return [site for file in self._files() for site in survey(self._site(file), self.floor)]
 
     def _site(self, path: Path | str, **values: Any) -> Site:
-        shared = {"simulator": self.simulator, "up": self.up, "scale": self.scale}
-        return Site(path=str(path), **shared, **values)
+        return Site(
+            path=str(path), simulator=self.simulator, up=self.up, scale=self.scale, **values
+        )
 
     def _files(self) -> Iterator[Path]:
         for path in map(Path, self.scene):
@@ -125,9 +131,7 @@ class Sources(Record):
                 f"the episodes {self.pointnav} need the scene {scene_id}; "
                 "give --scene with the folder that holds it"
             )
-        return max(
-            found, key=lambda f: len(os.path.commonprefix([f.parts[::-1], wanted.parts[::-1]]))
-        )
+        return max(found, key=lambda file: sum(map(eq, file.parts[::-1], wanted.parts[::-1])))
 
 
 def _scenes_under(folder: Path) -> list[Path]:

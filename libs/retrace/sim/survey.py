@@ -33,15 +33,15 @@ def load_site(site: Site) -> tuple[Mesh, Array, Array]:
     """The mesh with the site's floor at z = 0, its textures, and its origin in the plane."""
     with blamed_on(site):
         mesh, textures = _load(site, textured=True)
-        up, storeys = _way_up(mesh, site)
-        if site.floor_m is None:
-            floor_m = _height_m(storeys, site.floor)
-        else:
-            floor_m = min(storeys.heights_m, key=lambda height_m: abs(height_m - site.floor_m))
-            if abs(floor_m - site.floor_m) > NAVMESH_RISE_M:
-                floor_m = site.floor_m  # Too small a floor to be found without the episodes.
+        up, floor_m = _locate(mesh, site)
         mesh, origin_m = _upright(mesh, up)
         return mesh.moved(0, 0, -floor_m), textures, origin_m
+
+
+def locate(site: Site) -> tuple[str, float]:
+    """Which way is up, and the height of the site's floor."""
+    with blamed_on(site):
+        return _locate(_load(site, textured=False)[0], site)
 
 
 @contextmanager
@@ -50,6 +50,14 @@ def blamed_on(site: Site) -> Iterator[None]:
         yield
     except RetraceError as error:
         raise RetraceError(f"cannot use the scene {site.path}: {error}") from None
+
+
+def _locate(mesh: Mesh, site: Site) -> tuple[str, float]:
+    up, storeys = _way_up(mesh, site)
+    if (about_m := site.floor_m) is None:
+        return up, _height_m(storeys, site.floor)
+    near_m = [h_m for h_m in storeys.heights_m if abs(h_m - about_m) <= NAVMESH_RISE_M]
+    return up, near_m[0] if near_m else about_m  # Episodes may know a floor too small to find.
 
 
 def _load(site: Site, *, textured: bool) -> tuple[Mesh, Array]:
@@ -85,11 +93,11 @@ def _way_up(mesh: Mesh, site: Site) -> tuple[str, Storeys]:
     up = ways[0]
     if site.up == "auto":
         y, z = (found[way].squatness for way in ways)
-        if z > 1 and y < CLEARLY * z:
+        if (z > 1 and y < CLEARLY * z) or (site.episodes and not y):
             up = "z"
             if z < CLEARLY * y and not site.episodes:  # Episodes come with Habitat's rule.
                 raise RetraceError("either Y or Z could be up; give --up y or --up z")
-    if not found[up].heights_m:
+    if not found[up].heights_m and site.floor_m is None:
         raise RetraceError(
             "no floor: it has no level surface of 2 square metres that the rest stands on; "
             "check --up and --scale"

@@ -20,6 +20,7 @@ from retrace.robot.config import RobotConfig
 from retrace.robot.gate import COMMAND_LIFE_S
 from retrace.routes.pictures import resized
 from retrace.routes.route import Route, teach
+from retrace.sim.sites import Sources
 
 MAX_TICK_S = 0.1
 MIN_RATE_HZ, MIN_HFOV_DEG = 3.8, 60.0
@@ -56,6 +57,19 @@ def examine(config: RobotConfig, route: Route | None, *, needs_ros: bool) -> Ite
     with ros.ros_node(config.namespace, "retrace_doctor") as node:
         yield from _camera(ros, node, config, route)
         yield _base(ros, node, config)
+
+
+def examine_scenes(sources: Sources) -> Iterator[Check]:
+    """Whether the simulator does in a user's scenes what training and evaluation count on."""
+    from retrace.sim.contract import check_scene
+
+    fix = "check --up, --scale and --floor, and compare with the other --simulator"
+    for site in sources.sites():
+        try:
+            for name, ok, detail in check_scene(site):
+                yield Check(name, ok, f"{site.name}: {detail}", fix)
+        except RetraceError as error:
+            yield Check("scene", False, f"{site.name} does not open", str(error))
 
 
 def _rendering() -> Check:
