@@ -16,7 +16,7 @@ demo *args: (install "sim")
 train recipe="quick" *args: (install "train")
     @retrace train --out "runs/$1" "$@"
 
-# Run benchmarks: tick, services, queue, scaling
+# Run benchmarks: tick, faint, services, queue, scaling
 bench *args: (install "services")
     @retrace bench "$@"
 

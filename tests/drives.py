@@ -102,3 +102,9 @@ def room(*, floor=True, ceiling=False, stray=None, lift_m=0.0, boxes=()):
     for size, at in boxes:
         add(size, at)
     return scene
+
+
+# Flags that shrink the paper's recipes.
+TINY_FAINT = """--encoder vit-tiny --encoder-blocks 1 --layers 1 --width-px 64 --height-px 32
+--places resnet18 --places-width-px 64 --rounds 2 --worlds 1 --episodes 2 --epochs 0.1 --batch 8
+--workers 1""".split()  # noqa: SIM905

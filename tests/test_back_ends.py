@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import habitat_double
+from drives import TINY_FAINT
 from houses import episode, house, in_house, sites_of, write_episodes
 from retrace import RetraceError
 from retrace.evaluation.suite import plan_jobs
@@ -16,6 +17,7 @@ from retrace.sim.catalogue import open_scene
 from retrace.sim.contract import check_scene
 from retrace.sim.scene import Camera, Lighting
 from retrace.sim.sites import Sources
+from retrace.training.shards import read_shard
 
 SMALL = Camera(90, 0.45, 0, 48, 27)
 
@@ -114,3 +116,22 @@ def test_the_doctor_checks_a_scene_and_its_episodes(simulator, cli, tmp_path):
         "axes",
         "episodes",
     ]
+
+
+def test_the_papers_recipe_trains_on_episodes_in_a_back_end(simulator, tmp_path, cli):
+    house(tmp_path / "a.glb", up="z")
+    legs = [episode("a.glb", (-3, 0, z), (3, 0, -1.5)) for z in (-1.5, 2, 0, -2)]
+    flags = "--scene", tmp_path, "--pointnav", write_episodes(tmp_path / "train.json.gz", legs)
+    cli("train", "paper", *TINY_FAINT, *flags, "--simulator", simulator, "--out", tmp_path / "run")
+    drives = [e.repeat for s in sorted(tmp_path.glob("run/shards/*")) for e in read_shard(s)]
+    starts_m = in_house([(-3, 1.5), (-3, -2), (-3, 0), (-3, 2)])
+    assert np.array([d.poses[0, :2] for d in drives]) == pytest.approx(starts_m, abs=0.15)
+    assert np.abs([d.poses[-1, :2] - in_house((3, 1.5)) for d in drives]).max() < 0.3
+
+
+def test_the_matcher_trains_in_habitat_without_the_things_that_it_cannot_draw(
+    double, tmp_path, cli
+):
+    flags = "--rounds 1 --worlds 1 --epochs 0.1 --validation-routes 1 --workers 1 --floor 0"
+    flags = *flags.split(), "--scene", house(tmp_path / "a.glb", up="z"), "--out", tmp_path / "run"
+    assert cli("train", "smoke", "--simulator", "habitat", *flags)["samples"] > 100

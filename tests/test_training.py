@@ -107,7 +107,7 @@ def test_a_picture_matches_itself_point_for_point(pool, rng):
 def test_the_loss_falls(device, pool, rng):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    learner = Learner(0, device)
+    learner = Learner(Recipe(device=device))
     losses = [learner.step(pool.draw(rng, 8), 3e-3) for _ in range(60)]
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
 

@@ -24,7 +24,7 @@ class LimitError(RetraceError):
 
 
 class UnavailableError(RetraceError):
-    """Another process did not answer. The same call may work later."""
+    """Another process did not answer, or a download failed. The same call may work later."""
 
 
 def describe(error: Exception) -> str:

@@ -8,6 +8,7 @@ from retrace_cli.output import Commands, Output, add_model_option
 
 BENCHMARKS = {
     "tick": ("retrace.benchmarks.tick", "time_tick"),
+    "faint": ("retrace.benchmarks.faint", "time_faint"),
     "services": ("retrace_services.benchmarks", "time_services"),
     "queue": ("retrace_services.benchmarks", "time_queue"),
     "scaling": ("retrace_services.benchmarks", "time_scaling"),

@@ -7,11 +7,36 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from retrace.errors import RetraceError
-from retrace_cli import bench, deploy, replay, robot, routes, services, simulation, training
+from retrace_cli import (
+    adapt,
+    bench,
+    datasets,
+    deploy,
+    replay,
+    robot,
+    routes,
+    services,
+    simulation,
+    study,
+    training,
+)
 from retrace_cli.output import Output
 
+MODULES = (
+    routes,
+    replay,
+    robot,
+    simulation,
+    training,
+    datasets,
+    study,
+    adapt,
+    services,
+    deploy,
+    bench,
+)
 EXTRAS = {
-    "sim": ("moderngl", "trimesh", "scipy", "jinja2"),
+    "sim": ("moderngl", "scipy", "jinja2"),
     "train": ("torch", "onnx", "onnxscript", "matplotlib"),
     "robot": (
         "aiohttp",
@@ -34,7 +59,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="retrace", description="Camera-only teach and repeat.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in (routes, replay, robot, simulation, training, services, deploy, bench):
+    for module in MODULES:
         module.add_commands(commands)
     parser.set_defaults(json=False)
     for command in commands.choices.values():
@@ -69,7 +94,7 @@ def _run(options: argparse.Namespace) -> Output:
             raise
         if module == "segno" and options.command != "deploy":
             extra = "robot"  # Both extras hold it.
-        if extra == "sim" and options.command in ("train", "bench"):
+        if extra == "sim" and options.command in ("train", "study", "adapt", "bench"):
             extra = "train"  # Which holds `sim`, and saves a second refusal.
         raise RetraceError(
             f"`retrace {options.command}` needs {error.name}; install retrace-nav with its "

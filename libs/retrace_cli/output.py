@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, get_origin
 
 from retrace.files import Record
 
@@ -24,11 +24,13 @@ def add_record_options(
     """A flag for each of a record's fields. The record checks the values."""
     for name, field in record.model_fields.items():
         default = f" (default: {field.default})" if defaults and field.default else ""
+        many = get_origin(field.annotation) is tuple
         parser.add_argument(
             f"--{name.replace('_', '-')}",
+            action="append" if many else "store",
             default=argparse.SUPPRESS,
             metavar="X",
-            help=f"{field.description}{default}",
+            help=f"{field.description}{default}{'; may be repeated' * many}",
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import retrace
 from retrace.files import refuse_existing
+from retrace_cli import importing
 from retrace_cli.output import Commands, Output, table
 from retrace_rpc.settings import PORTS, Settings
 
@@ -63,7 +64,9 @@ def add_commands(commands: Commands) -> None:
         "routes": ("place service", _routes),
     }
     for command, (owner, run) in owners.items():
-        parser = commands.add_parser(command, help=f"the {owner}'s {command}")
+        parser = commands.add_parser(
+            command, help=f"the {owner}'s {command}" + "; import FAINT's" * (command == "models")
+        )
         actions = parser.add_subparsers(required=True, metavar="ACTION", dest="action")
         for action, (text, *arguments) in ACTIONS[command].items():
             leaf = actions.add_parser(action, help=text)
@@ -74,6 +77,8 @@ def add_commands(commands: Commands) -> None:
                     leaf.add_argument(argument.rstrip("?"), nargs="?" if "?" in argument else None)
             if command == "routes" and arguments:
                 leaf.add_argument("--force", action="store_true", help="replace an existing route")
+        if command == "models":
+            importing.add_actions(actions)
         parser.set_defaults(run=run, leaves=list(actions.choices.values()))
 
 

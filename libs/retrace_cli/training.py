@@ -3,6 +3,7 @@
 import argparse
 import secrets
 import sys
+from contextlib import closing
 from pathlib import Path
 
 from retrace.errors import StateError
@@ -39,7 +40,8 @@ def _train_here(recipe: Recipe, out: Path) -> tuple[Path, RunLog]:
     from retrace.training.dagger import train
     from retrace.training.host import LocalHost
 
-    trained = train(recipe, out, LocalHost(recipe.workers, progress=True))
+    with closing(LocalHost(recipe.workers, progress=True)) as host:
+        trained = train(recipe, out, host)
     return trained.model, trained.log
 
 

@@ -15,6 +15,7 @@ from retrace.navigation.model import Model
 from retrace.registry.store import Store
 from retrace.training.collect import Task, collect
 from retrace.training.log import Progress, Round
+from retrace.training.recipes import Recipe
 from retrace.training.shards import TokenCache, count_frames
 from retrace_rpc import tasks, wire_trials
 from retrace_rpc.clients.registry import RegistryClient
@@ -41,7 +42,23 @@ class QueuedHost:
     ) -> None:
         self.report, self._run, self._recipe = report, checked_name(run, "run"), recipe
         self._redis, self._store = tasks.connect(settings), Store(settings.store_url)
-        self._registry = RegistryClient(settings)
+        self._registry, self._scenes = RegistryClient(settings), settings.scenes
+
+    def located(self, recipe: Recipe) -> Recipe:
+        """A client names what is in the scene folder or the registry, and no other file of ours."""
+
+        def path(name: str) -> str:
+            return str(wire_trials.in_scene_folder(name, self._scenes))
+
+        found: dict[str, Any] = {
+            name: tuple(map(path, getattr(recipe, name))) for name in ("scene", "drives")
+        }
+        if recipe.pointnav:
+            found |= {"pointnav": path(recipe.pointnav)}
+            found["scene"] = found["scene"] or (str(self._scenes),)
+        if recipe.init not in ("", "default"):
+            found["init"] = str(patiently(self._registry.cached, recipe.init))
+        return recipe.model_copy(update=found)
 
     def collect(self, jobs: Sequence[Task]) -> Iterator[Path]:
         ids = {student: self.publish(student) for student in sorted({job.student for job in jobs})}
@@ -54,6 +71,8 @@ class QueuedHost:
                     student_share=job.student_share,
                     shove=job.shove,
                     run=self._run,
+                    site=wire_trials.pack_site(job.site, self._scenes) if job.site else None,
+                    without_tokens=not job.cache.budget_bytes,
                 ),
             )
             for job in jobs
@@ -63,7 +82,8 @@ class QueuedHost:
             yield jobs[index].shard
 
     def evaluate(self, model: Path, jobs: Sequence[Job]) -> Iterator[list[Result]]:
-        bodies = evaluation_tasks(self.publish(model), [wire_trials.pack_job(job) for job in jobs])
+        trials = [wire_trials.pack_job(job, self._scenes) for job in jobs]
+        bodies = evaluation_tasks(self.publish(model), trials)
         for result in tasks.in_order(tasks.run_batch(self._redis, bodies)):
             yield wire_trials.unpack_results(evaluation_pb2.TrialResults.FromString(result))
 
@@ -117,7 +137,10 @@ class TaskRunner:
         self, asked: rollout_pb2.Collection, model: Path, shard_key: str, tokens_key: str
     ) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            shard, cache = Path(scratch, "new.shard"), TokenCache(Path(scratch), 2**40)
+            shard, site = Path(scratch, "new.shard"), None
+            cache = TokenCache(Path(scratch), 0 if asked.without_tokens else 2**40)
+            if asked.HasField("site"):
+                site = wire_trials.unpack_site(asked.site, self._scenes)
             collect(
                 Task(
                     asked.world,
@@ -127,6 +150,7 @@ class TaskRunner:
                     asked.shove,
                     shard,
                     cache,
+                    site,
                 )
             )
             for tokens in cache.folder.glob("*/*.npy"):

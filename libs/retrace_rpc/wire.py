@@ -27,7 +27,8 @@ def pack(kind: type[M], values: dict[str, Any], *, strict: bool = False) -> M:
 
 
 def unpack(message: Message) -> dict[str, Any]:
-    return {field.name: value for field, value in message.ListFields()}
+    fields = message.ListFields()
+    return {field.name: list(value) if field.is_repeated else value for field, value in fields}
 
 
 def as_json(message: Message) -> dict[str, Any]:

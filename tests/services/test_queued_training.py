@@ -10,6 +10,8 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 
+from drives import TINY_FAINT
+from houses import episode, house, write_episodes
 from retrace.navigation.bundle import Bundle
 from retrace.training.recipes import load_recipe
 from retrace_rpc import tasks
@@ -37,6 +39,11 @@ def one_thread():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(scope="module")
+def stack_values(tmp_path_factory):
+    return {"scenes": tmp_path_factory.mktemp("scenes")}
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +139,21 @@ def test_a_run_is_cancelled_resumed_scored_and_deleted(run, stack, cli, monkeypa
     assert len(list(stack.home.rglob("second"))) == 2
     cli("runs", "delete", "second")
     assert not list(stack.home.rglob("second"))
+
+
+def test_faint_trains_on_queued_episodes_and_drives_through_the_services(
+    run, stack, cli, refusal, tmp_path
+):
+    house(stack.scenes / "flats/a.glb")
+    legs = [episode("flats/a.glb", (-3, 0, z), (3, 0, -1.5)) for z in (-1.5, 2)]
+    write_episodes(stack.scenes / "train.json.gz", legs)
+    flags = ["train", "paper", *TINY_FAINT, "--simulator", "builtin", "--remote", "--out"]
+    trained = cli(*flags, tmp_path / "a", "--pointnav", "train.json.gz")
+    assert trained["samples"] > 200
+    demo = cli("demo", "--remote", "--model", trained["model"], "--out", tmp_path)
+    assert demo["routes"] == 1
+    for index, flag in enumerate(("--pointnav", "--scene", "--drives")):
+        assert "cannot name a scene" in refusal(*flags, tmp_path / str(index), flag, tmp_path)
 
 
 def test_all_is_on_loopback_and_down_leaves_nothing_running_and_loses_nothing(run, stack, cli):

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,8 +37,8 @@ def drive_frames(seed: int) -> list[Array]:
 
 
 def tick_times_ms(navigate: Callable[[Array, float], Step], frames: list[Array]) -> list[float]:
-    timed = [_timed(partial(navigate, rgb, i * FRAME_PERIOD_S)) for i, rgb in enumerate(frames)]
-    return [ms for step, ms in timed if step.state is not State.ARRIVED]  # Which costs nothing.
+    ticks = [timed(navigate, rgb, index * FRAME_PERIOD_S) for index, rgb in enumerate(frames)]
+    return [ms for step, ms in ticks if step.state is not State.ARRIVED]  # Which costs nothing.
 
 
 def row(name: str, ours: float, baseline: float | None, unit: str) -> dict[str, Any]:
@@ -57,11 +56,12 @@ def time_tick(model: PathLike | None, seed: int) -> list[dict[str, Any]]:
     ours_ms, authors_ms = [], []
     for _ in range(PASSES):
         ours_ms += tick_times_ms(Navigator(route, model=model).step, frames)
-        authors_ms += [_timed(authors)[1] for _ in range(5)][1:]
+        authors_ms += [timed(authors)[1] for _ in range(5)][1:]
     return [row("tick", float(np.median(ours_ms)), float(np.median(authors_ms)), "ms")]
 
 
-def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
+def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """The result, and the milliseconds that it took."""
     began_s = time.perf_counter()
-    result = work()
+    result = work(*arguments)
     return result, 1000 * (time.perf_counter() - began_s)

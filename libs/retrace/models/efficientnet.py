@@ -104,7 +104,8 @@ class Summariser(nn.Module):
         self.project = nn.Linear(self.net.width * (1 if self.net.whole else cells), width)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = self.net(pixels.permute(0, 3, 1, 2))
+        with torch.autocast("cpu", enabled=False):  # There, bfloat16 slows depthwise filters.
+            x = self.net(pixels.float().permute(0, 3, 1, 2))
         if self.net.whole:
             return self.project(x.mean((2, 3)))
         # A shallow map's average would not tell left from right.

@@ -19,6 +19,7 @@ from retrace.models.subgoal import FRAMES, SubgoalPolicy
 from retrace.models.tracing import Graph, exported, traced
 from retrace.navigation.bundle import (
     ENCODER_FILE,
+    PLACES_FILE,
     WEIGHTS_FILE,
     Bundle,
     Manifest,
@@ -35,7 +36,6 @@ MANIFEST = Manifest(
     policy_inputs=("features",),
 )
 MATCHER_OUTPUTS = ["poses", "spreads", "near_logits", "features", "likeness"]
-PLACES_FILE = "places.safetensors"
 POLICY_PREFIX = "policy."  # Of a subgoal policy's weights, which is how a tick names them.
 
 

@@ -69,7 +69,7 @@ class Bag:
         for part in self._parts:
             if connections := [each for each in part.connections if each.topic == topic]:
                 for connection, recorded_ns, data in part.messages(connections):
-                    message = self._deserialize(data, connection.msgtype)
+                    message: Any = self._deserialize(data, connection.msgtype)
                     # The header says when, unless the driver leaves it as it was.
                     stamp_s = message.header.stamp.sec + message.header.stamp.nanosec / 1e9
                     if stamp_s not in (0, last_stamp_s):

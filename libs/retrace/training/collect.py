@@ -4,7 +4,6 @@ It needs no torch. The student is a bundle, run just as a robot would run it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 
 from retrace.geometry import Array
 from retrace.navigation.control import WAYPOINT_PERIOD_S, RobotProfile, follow
-from retrace.navigation.model import RANGES_M, SECTORS, Model, sector_edges_rad, window
+from retrace.navigation.model import RANGES_M, SECTORS, Model, sector_edges_rad
 from retrace.navigation.pursuit import SAMPLE_M, Track
 from retrace.routes import pictures
 from retrace.sim.body import Body
@@ -25,7 +24,9 @@ from retrace.sim.oracle import Oracle, widened
 from retrace.sim.planner import Planner
 from retrace.sim.props import Props
 from retrace.sim.scene import Scene
+from retrace.sim.sites import Site
 from retrace.training import variety
+from retrace.training.regimes import Regime, regime_for
 from retrace.training.shards import Episode, Footage, TokenCache, encode_jpegs, mount, write_shard
 
 DEPTH_GRID = (30, 18)
@@ -45,24 +46,31 @@ class Task:
     shove: float
     shard: Path
     cache: TokenCache
+    site: Site | None = None  # In place of the generated world, whose number then only seeds it.
 
 
 def collect(task: Task) -> Path:
     rng = np.random.default_rng([task.world, 1])
     model = Model.shared(task.student)
-    with closing(open_scene(task.world, variety.KINDS[task.world % len(variety.KINDS)])) as scene:
-        height_m = variety.camera_height_m(rng)
-        body = Body(scene.floor_map(max(0.6, height_m + 0.1)), ROBOT.radius_m, 0.1, 0.05)
-        planner = Planner(body.floor, ROBOT.radius_m + rng.uniform(0.1, 0.22))
+    regime, site = regime_for(model.manifest, task.site), task.site
+    kind = None if site else variety.KINDS[task.world % len(variety.KINDS)]
+    with closing(open_scene(site or task.world, kind)) as scene:
+        height_m = regime.camera_height_m(rng)
+        body = Body(scene.floor_map(max(0.6, height_m + 0.1)), regime.radius_m, *regime.noise)
+        planner = Planner(body.floor, regime.radius_m + regime.margin_m(rng))
         props = Props(rng, body.floor)
-        routes = [variety.teacher(rng).drive(planner, body, rng) for _ in range(task.episodes)]
+        routes = [
+            regime.teacher(rng).drive(planner, body, rng, site.episode(index) if site else None)
+            for index in range(task.episodes)
+        ]
         rollouts = [
-            _Rollout(scene, body, Track(poses), props, height_m, task.shove, rng)
+            _Rollout(scene, body, Track(poses), props, regime, height_m, task.shove, rng)
             for poses in routes
             if poses is not None
         ]
-        _drive(rollouts, model, task.student_share, rng)
-    if rollouts:
+        encodes = task.student_share > 0 or task.cache.budget_bytes > 0
+        _drive(rollouts, model if encodes else None, task.student_share, rng)
+    if rollouts and encodes:
         tokens = [part for r in rollouts for part in (r.keyframe_tokens, np.stack(r.log["tokens"]))]
         task.cache.put(task.shard, model, np.concatenate(tokens))
     write_shard(task.shard, task.world, [rollout.episode() for rollout in rollouts])
@@ -70,22 +78,26 @@ def collect(task: Task) -> Path:
 
 
 def _drive(
-    rollouts: list["_Rollout"], model: Model, share: float, rng: np.random.Generator
+    rollouts: list["_Rollout"], model: Model | None, share: float, rng: np.random.Generator
 ) -> None:
-    """Step every episode together, so that the encoder and the student see batches."""
-    for rollout in rollouts:
-        rollout.keyframe_tokens = encode_jpegs(model, rollout.taught.jpegs)
-    state = model.initial_state(len(rollouts))
+    """Step every episode together, so that the student, if there is one, sees batches."""
+    state = model.initial_state(len(rollouts)) if model else {}
+    if model:
+        for rollout in rollouts:
+            rollout.keyframe_tokens = encode_jpegs(model, rollout.taught.jpegs)
     while rollouts:
-        tokens = encode_jpegs(model, [rollout.look() for rollout in rollouts])
-        waypoints = None
-        if share > 0:
-            keyframes = np.stack([r.subgoal_tokens(model.manifest.window_m) for r in rollouts])
+        jpegs, waypoints = [rollout.look() for rollout in rollouts], None
+        if model:
+            tokens = encode_jpegs(model, jpegs)
+            for rollout, own in zip(rollouts, tokens, strict=True):
+                rollout.log["tokens"].append(own)
+        if model and share > 0:
+            for memory in state.values():
+                memory[[rollout.shoved for rollout in rollouts]] = 0
+            keyframes = np.stack([rollout.subgoal_tokens() for rollout in rollouts])
             hfov_rad = np.radians([r.taught.camera.hfov_deg for r in rollouts], dtype=np.float32)
-            sight = model.match(tokens, keyframes, hfov_rad)
-            waypoints, state = model.steer(sight, state)
+            waypoints, state = model.steer(model.match(tokens, keyframes, hfov_rad), state)
         for index, rollout in enumerate(rollouts):
-            rollout.log["tokens"].append(tokens[index])
             rollout.act(
                 waypoints[index] if waypoints is not None and rng.random() < share else None
             )
@@ -105,16 +117,17 @@ class _Rollout:
         body: Body,
         track: Track,
         props: Props,
+        regime: Regime,
         height_m: float,
         shove: float,
         rng: np.random.Generator,
     ) -> None:
-        self._rng, self._floor = rng, body.floor
-        teaching, repeating = variety.teach_and_repeat_conditions(rng, height_m)
-        before, after = (body.floor.among(t) for t in variety.things(rng, props, track))
+        self._rng, self._floor, self._regime = rng, body.floor, regime
+        teaching, repeating = regime.conditions(rng, height_m)
+        before, after = (body.floor.among(t) for t in regime.things(rng, props, track))
         self._body, self._track = replace(body, floor=after), widened(track, before)
         teacher = _Recorder(scene, teaching, before, before, rng)
-        for sample in variety.keyframe_samples(rng, track):
+        for sample in regime.keyframe_samples(rng, track):
             teacher.shoot(track.poses[sample], sample)
         self.taught, self._recorder = (
             teacher.footage(),
@@ -124,7 +137,7 @@ class _Rollout:
         self._shove = shove * (0.1 if rng.random() < 0.25 else 1)
         self._pose, self._progress = track.poses[0], np.zeros(1, int)
         self._steps_left = track.end + 20
-        self._shoved = shove > 0 and self._push(0)
+        self.shoved = shove > 0 and self._push(0)
         self.log: defaultdict[str, list[Any]] = defaultdict(list)
 
     @property
@@ -134,10 +147,9 @@ class _Rollout:
     def look(self) -> bytes:
         return self._recorder.shoot(self._pose, self._progress[0])
 
-    def subgoal_tokens(self, window_m: Sequence[float]) -> Array:
-        return np.asarray(
-            self.keyframe_tokens[window(self.taught.arcs_m, self._progress[0] * SAMPLE_M, window_m)]
-        )
+    def subgoal_tokens(self) -> Array:
+        shown = self._regime.shown(self.taught.arcs_m, self._progress[0] * SAMPLE_M)
+        return np.asarray(self.keyframe_tokens[shown])
 
     def act(self, student_waypoints: Array | None) -> None:
         """Take the student's step if one is offered and it hits nothing, or else the oracle's."""
@@ -149,17 +161,17 @@ class _Rollout:
         if not by_student:
             twist = ORACLE.twists(self._track, self._pose[None], self._progress)[0]
             pose, hit = self._body.move(self._pose, twist, WAYPOINT_PERIOD_S, self._rng)
-        _note(self.log, commands=twist, by_student=by_student, shoved=self._shoved)
+        _note(self.log, commands=twist, by_student=by_student, shoved=self.shoved)
         self._pose, self._progress = pose, self._track.progress(pose[None], self._progress)
         self._steps_left -= 1
         at_end = self._progress[0] >= self._track.end - 4
         if at_end:
             self._steps_left = min(self._steps_left, LINGER_STEPS)
-        self._shoved = False
+        self.shoved = False
         if hit:  # Something new stands on the route, so go on from beside it or past it.
-            self._shoved = any(self._push(self._progress[0] + past) for past in range(25, 200, 25))
+            self.shoved = any(self._push(self._progress[0] + past) for past in range(25, 200, 25))
         elif self._rng.random() < self._shove or (at_end and self._shove):
-            self._shoved = self._push(self._progress[0] + self._rng.integers(16))
+            self.shoved = self._push(self._progress[0] + self._rng.integers(16))
 
     def episode(self) -> Episode:
         repeat = self._recorder.footage()
@@ -180,7 +192,7 @@ class _Rollout:
                 self._rng, wide=bool(crowded and attempt + self._rng.random() > 0.5)
             )
             way = self._floor.clearance_at(np.linspace(on_route, pose, 8))
-            if way.min() >= ROBOT.radius_m and not self._body.touches(pose):
+            if way.min() >= self._body.radius_m and not self._body.touches(pose):
                 self._pose = pose
                 self._progress = self._track.progress(pose[None], np.array([sample]))
                 return True

@@ -3,6 +3,7 @@
 Every stage is skipped if its result is on disk, so running the same command again resumes.
 """
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Iterator
@@ -21,14 +22,18 @@ from retrace.models.export import save_bundle
 from retrace.navigation.bundle import Bundle
 from retrace.navigation.model import Model
 from retrace.sim.seeds import world_seed
+from retrace.sim.sites import Site
+from retrace.training.clips import Clips
 from retrace.training.collect import Task
 from retrace.training.host import Host, LocalHost
 from retrace.training.learner import Learner
 from retrace.training.log import Progress, Round, RunLog
 from retrace.training.pool import Pool
 from retrace.training.recipes import Recipe
+from retrace.training.recorded import checked_drives, pack, plan_packing
 from retrace.training.run import RunFolder
-from retrace.training.shards import TokenCache, read_shard
+from retrace.training.shards import TokenCache, count_samples
+from retrace.workers import run_jobs
 
 LEG_STEPS = 1000  # A leg draws from one pool of shards, and ends with a checkpoint.
 WARM_UP_STEPS = 50
@@ -43,13 +48,21 @@ class Trained:
 
 def train(recipe: Recipe, out: PathLike, host: Host | None = None) -> Trained:
     """Under torchrun every process calls this, and all must see the same folder."""
-    folder, learner = RunFolder(Path(out)), Learner(recipe.seed, recipe.device)
-    with closing(learner.group) as group, folder.claimed(recipe) if group.leads else nullcontext():
+    folder, host = RunFolder(Path(out)), host or LocalHost(recipe.workers)
+    # Inputs are checked before the folder is claimed, or a mistyped path would tie it to a recipe.
+    located = host.located(recipe)
+    sites = located.sites() if recipe.worlds else []
+    learner = Learner(recipe, located.init or None)
+    with closing(learner.group) as group:
         if recipe.batch < group.size:
             raise RetraceError(
                 f"a batch of {recipe.batch} cannot be shared by {group.size} processes"
             )
-        return _Run(recipe, folder, learner, host or LocalHost(recipe.workers)).finish()
+        if recipe.augment and learner.is_matcher:
+            raise RetraceError("the matcher trains on cached tokens; drop --augment")
+        drives = checked_drives(located, learner.is_matcher)
+        with folder.claimed(recipe) if group.leads else nullcontext():
+            return _Run(recipe, folder, learner, host).finish(sites, drives)
 
 
 class _Run:
@@ -62,41 +75,68 @@ class _Run:
             learner.restore(saved[1])
         self._began_s = time.monotonic() - self._log.seconds
         self._round = len(self._log.rounds)
+        self._samples = functools.cache(count_samples)
 
-    def finish(self) -> Trained:
+    def finish(self, sites: list[Site], drives: list[Path]) -> Trained:
         group, recipe = self._learner.group, self._recipe
         group.wait()  # All have read the checkpoint before the leader writes another.
+        recorded = self._pack(drives) if self._round < recipe.rounds else []
         while self._round < recipe.rounds:
-            tasks = self._tasks(self._round + 1)
+            tasks = self._tasks(self._round + 1, sites)
             if group.leads:
                 self._collect(tasks)
             group.wait()
-            shards = [task.shard for task in tasks]
-            samples = sum(len(e.waypoints) for s in shards for e in read_shard(s, with_jpegs=False))
-            self._learn(shards, math.ceil(recipe.epochs * samples / recipe.batch))
+            simulated = [task.shard for task in tasks]
+            samples = sum(map(self._samples, simulated + recorded))
+            self._learn(simulated, recorded, math.ceil(recipe.epochs * samples / recipe.batch))
             self._round += 1
             if group.leads:
-                self._finish_round(samples)
+                self._finish_round(samples, sites)
             self._save(step=0)
         if group.leads:
             self._bundle(self._folder.final_model)
         group.wait()
         return Trained(self._folder.final_model, self._log)
 
-    def _tasks(self, rounds: int) -> list[Task]:
-        recipe = self._recipe
-        return [
-            Task(
-                world=world_seed("training", recipe.seed, round_index * recipe.worlds + index),
+    def _pack(self, drives: list[Path]) -> list[Path]:
+        """The shards of recorded drives. The leader makes them, and the others then find them."""
+        recipe, group = self._recipe, self._learner.group
+        if not group.leads:
+            group.wait()
+        packings = plan_packing(
+            drives, self._folder, recipe.drives_hfov_deg, self._learner.is_matcher
+        )
+        if group.leads:
+            if missing := [packing for packing in packings if not packing.shard.exists()]:
+                packed = run_jobs(pack, missing, recipe.workers)
+                for _ in self._tracked(self._round, "reading", packed, len(missing)):
+                    pass
+            group.wait()
+        shards = [packing.shard for packing in packings]
+        if drives and not any(map(self._samples, shards)):
+            raise RetraceError("no recorded drive is long enough; each needs 3 s and 0.5 m")
+        return shards
+
+    def _tasks(self, rounds: int, sites: list[Site]) -> list[Task]:
+        recipe, tasks = self._recipe, []
+        order = np.random.default_rng([recipe.seed, 5]).permutation(len(sites))
+        for number, (round_index, index) in enumerate(np.ndindex(rounds, recipe.worlds)):
+            site = None
+            if sites:  # In turn, each visit with its next episodes.
+                visit, turn = divmod(number, len(sites))
+                site = sites[order[turn]].with_episodes(visit * recipe.episodes, recipe.episodes)
+            task = Task(
+                world=world_seed("training", recipe.seed, number),
                 episodes=recipe.episodes,
                 student=self._folder.model(round_index),
                 student_share=recipe.student_share(round_index),
                 shove=recipe.shove,
                 shard=self._folder.shard(round_index, index),
                 cache=self._cache,
+                site=site,
             )
-            for round_index, index in np.ndindex(rounds, recipe.worlds)
-        ]
+            tasks.append(task)
+        return tasks
 
     def _collect(self, tasks: list[Task]) -> None:
         """Make whatever is missing of this round's shards and earlier ones."""
@@ -112,28 +152,49 @@ class _Run:
         ):
             pass
 
-    def _learn(self, shards: list[Path], steps: int) -> None:
+    def _learn(self, simulated: list[Path], recorded: list[Path], steps: int) -> None:
         recipe, model = self._recipe, Model(self._folder.model(self._round))
+        if not steps:
+            raise RetraceError("no route was found in any world; raise --worlds")
         while (first := self._log.step) < steps:
             # Seeded by its place in the run, so a resumed leg draws the very same batches.
             rng = np.random.default_rng([recipe.seed, self._round, first, 3])
-            shuffled = [shards[index] for index in rng.permutation(len(shards))]
-            pool = Pool(shuffled, self._cache, model, recipe.pool_mb * 10**6)
+            pools = self._pools({False: simulated, True: recorded}, model, rng)
             leg, losses = range(first, min(first + LEG_STEPS, steps)), []
             for step in leg:
-                rate = recipe.learning_rate * _schedule(self._round / recipe.rounds, step, steps)
-                losses.append(self._learner.step(pool.draw(rng, recipe.batch), rate))
+                of_drives = len(pools) > 1 and rng.random() < recipe.drives_share
+                batch = pools[of_drives].draw(rng, recipe.batch)
+                losses.append(self._learner.step(batch, _rate(recipe, self._round, step, steps)))
                 loss = float(np.mean(losses[-100:]))
                 self._report(self._round, "training", step + 1, steps, loss)
-            del pool  # Before the next is loaded.
+            del pools, batch  # Before the next are loaded.
             self._save(step=leg.stop, loss=loss)
 
-    def _finish_round(self, samples: int) -> None:
+    def _pools(
+        self, shards: dict[bool, list[Path]], model: Model, rng: np.random.Generator
+    ) -> list[Pool | Clips]:
+        """One of simulated shards and one of recorded ones, where there are any."""
+        pools: list[Pool | Clips] = []
+        budget_bytes = self._recipe.pool_mb * 10**6 // sum(map(bool, shards.values()))
+        for recorded, paths in shards.items():
+            if shuffled := [paths[index] for index in rng.permutation(len(paths))]:
+                given = shuffled, self._cache, model, budget_bytes
+                pools.append(
+                    Pool(*given)
+                    if self._learner.is_matcher
+                    else Clips(*given, augment=self._recipe.augment, recorded=recorded)
+                )
+        return pools
+
+    def _finish_round(self, samples: int, sites: list[Site]) -> None:
         recipe, index = self._recipe, self._round - 1
         model, validation = self._bundle(self._folder.model(self._round)), {}
         if recipe.validation_routes:
+            # In a user's scenes, on random routes: their episodes are what it was trained on.
+            scenes = tuple(dict.fromkeys(site.path for site in sites))[: recipe.validation_routes]
+            sources = recipe.model_copy(update={"scene": scenes, "pointnav": ""})
             jobs = plan_jobs(
-                routes=recipe.validation_routes, seed=recipe.seed, purpose="validation"
+                sources, routes=recipe.validation_routes, seed=recipe.seed, purpose="validation"
             )
             batches = self._tracked(
                 index, "validating", self._host.evaluate(model, jobs), len(jobs)
@@ -173,6 +234,11 @@ class _Run:
             )
 
 
-def _schedule(run_done: float, step: int, steps: int) -> float:
+def _rate(recipe: Recipe, round_index: int, step: int, steps: int) -> float:
     """Each round ends at a rate of zero, so that each student is a settled one."""
-    return min((step + 1) / WARM_UP_STEPS, 1, 1.5 * (1 - step / steps)) * (1 - 0.5 * run_done)
+    rising = (step + 1) / (warm_up_steps := max(WARM_UP_STEPS, recipe.warm_up * steps))
+    if recipe.optimiser == "adamw":
+        done = max(0, step - warm_up_steps) / max(1, steps - warm_up_steps)
+        return recipe.learning_rate * min(rising, (1 + math.cos(math.pi * done)) / 2)
+    falling, run_done = 1.5 * (1 - step / steps), round_index / recipe.rounds
+    return recipe.learning_rate * (min(rising, 1, falling) * (1 - 0.5 * run_done))

@@ -8,10 +8,14 @@ from typing import Protocol
 from retrace.evaluation.suite import Job, Result, run_locally
 from retrace.training.collect import Task, collect
 from retrace.training.log import Progress, ProgressBars, Round
+from retrace.training.recipes import Recipe
 from retrace.workers import run_jobs
 
 
 class Host(Protocol):
+    def located(self, recipe: Recipe) -> Recipe:
+        """With its scenes, episodes, drives and first model as paths on this machine."""
+
     def collect(self, tasks: Sequence[Task]) -> Iterator[Path]:
         """Do the tasks in any order, yielding each shard once it is at its path."""
 
@@ -30,6 +34,9 @@ class LocalHost:
     def __init__(self, workers: int | None = None, *, progress: bool = False) -> None:
         self._workers, self._bars = workers, ProgressBars() if progress else None
 
+    def located(self, recipe: Recipe) -> Recipe:
+        return recipe
+
     def collect(self, tasks: Sequence[Task]) -> Iterator[Path]:
         return run_jobs(collect, tasks, self._workers)
 
@@ -41,10 +48,14 @@ class LocalHost:
             self._bars.show(progress)
 
     def finish_round(self, model: Path, done: Round) -> None:
+        self.close()
+        if self._bars and done.validation:
+            print(
+                "success {success:.2f} on {routes} routes".format(**done.validation),
+                file=sys.stderr,
+            )
+
+    def close(self) -> None:
+        """End the bar that is showing, so that what is printed next has a line of its own."""
         if self._bars:
             self._bars.close()
-            if done.validation:
-                print(
-                    "success {success:.2f} on {routes} routes".format(**done.validation),
-                    file=sys.stderr,
-                )

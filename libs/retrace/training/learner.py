@@ -6,57 +6,68 @@ import torch
 from torch import Tensor, nn
 
 from retrace.errors import RetraceError
+from retrace.files import PathLike
+from retrace.models.design import Design
+from retrace.models.export import load_network
 from retrace.models.matcher import Network
+from retrace.models.subgoal import SubgoalPolicy, build
+from retrace.training.clips import ClipBatch
 from retrace.training.group import Group
-from retrace.training.losses import losses
+from retrace.training.losses import losses, subgoal_losses
 from retrace.training.muon import Muon
 from retrace.training.pool import Batch
+from retrace.training.recipes import Recipe
 
 WEIGHT_DECAY = 0.1
-NOT_MATRICES = ("readout", "position_bias", "from_rays", "from_likeness")
+NOT_MATRICES = ("readout", "position_bias", "from_rays", "from_likeness", "output_projection")
 
 
 class _Objective(nn.Module):
     """DDP wraps a module's forward pass, so the loss must be one."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network | SubgoalPolicy) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        return torch.stack(list(losses(self.network, batch).values())).sum()
+        if isinstance(self.network, Network):
+            terms = losses(self.network, batch)
+        else:
+            terms = subgoal_losses(self.network, batch)
+        return torch.stack(list(terms.values())).sum()
 
 
 class Learner:
-    def __init__(self, seed: int, device: str) -> None:
+    def __init__(self, recipe: Recipe, init: PathLike | None = None) -> None:
+        """`init` is a bundle to start from."""
+        device = recipe.device
         if device == "cuda" and not torch.cuda.is_available():
             raise RetraceError(
                 "torch finds no CUDA device; use --device cpu, or a CUDA build of torch"
             )
         self._device = "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
         self._dtype = torch.bfloat16 if _has_fast_bfloat16(self._device) else torch.float32
-        torch.manual_seed(seed)
-        self.network = Network()
+        torch.manual_seed(recipe.seed)
+        self.network = _network(recipe.design, init).train()
+        self.is_matcher = isinstance(self.network, Network)
         self.group = Group(self._device)
         self.network.to(self._device)
         self._objective = self.group.synchronised(_Objective(self.network))
         matrices: list[Tensor] = []
         others: list[Tensor] = []
         for name, weight in self.network.named_parameters():
-            is_matrix = weight.ndim > 1 and not any(part in name for part in NOT_MATRICES)
-            (matrices if is_matrix else others).append(weight)
-        self._optimisers = (
-            Muon(matrices, WEIGHT_DECAY, self._dtype),
-            torch.optim.AdamW(others, betas=(0.9, 0.99), fused=True),
-        )
+            if weight.requires_grad:
+                by_muon = recipe.optimiser == "muon" and _is_matrix(name, weight)
+                (matrices if by_muon else others).append(weight)
+        self._optimisers: list[torch.optim.Optimizer] = [
+            *([Muon(matrices, WEIGHT_DECAY, self._dtype)] if matrices else []),
+            torch.optim.AdamW(others, betas=(0.9, 0.99 if matrices else 0.999), fused=True),
+        ]
 
-    def step(self, batch: Batch, learning_rate: float) -> float:
+    def step(self, batch: Batch | ClipBatch, learning_rate: float) -> float:
         """Every process is given the same whole batch, and learns from its share of it."""
-        share = slice(self.group.rank, None, self.group.size)
-        tensors = {
-            name: torch.from_numpy(array[share]).to(self._device)
-            for name, array in batch._asdict().items()
-        }
+        share = batch.share(self.group.rank, self.group.size)
+        tensors = {name: torch.from_numpy(array).to(self._device) for name, array in share.items()}
         with torch.autocast(self._device, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
             loss = self._objective(tensors)
         self.network.zero_grad()
@@ -83,6 +94,25 @@ class Learner:
         torch.set_rng_state(state["cpu_random"])
         if self._device == "cuda" and state["cuda_random"] is not None:
             torch.cuda.set_rng_state(state["cuda_random"])
+
+
+def _network(design: Design, init: PathLike | None) -> Network | SubgoalPolicy:
+    if init is None:
+        return Network() if design.architecture == "matcher" else build(design)
+    network = load_network(init)
+    if design not in (Design(), getattr(network, "design", None)):
+        raise RetraceError(
+            f"a run that starts from {init} keeps that model's design; drop the settings that "
+            "change it, or start afresh with --init ''"
+        )
+    return network
+
+
+def _is_matrix(name: str, weight: Tensor) -> bool:
+    """Not a bias, a table of positions, a depthwise filter or a last layer."""
+    return (
+        weight.ndim > 1 and min(weight.shape[:2]) > 1 and not any(p in name for p in NOT_MATRICES)
+    )
 
 
 def _has_fast_bfloat16(device: str) -> bool:

@@ -9,7 +9,7 @@ from retrace.files import Header, Record, atomic_path
 from retrace.training.recipes import Recipe
 
 LOG_FILE, REMOTE_NAME_FILE = "run.json", "remote-run"  # In a run's folder.
-UNITS = {"collecting": "world", "training": "step", "validating": "route"}
+UNITS = {"reading": "shard", "collecting": "world", "training": "step", "validating": "route"}
 
 
 class Round(Record):

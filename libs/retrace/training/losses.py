@@ -1,4 +1,4 @@
-"""What the default network is taught: waypoints, keyframe poses, matches and obstacles."""
+"""What a network is taught. The default's: waypoints, keyframe poses, matches and obstacles."""
 
 import math
 
@@ -8,10 +8,23 @@ from torch import Tensor, distributed
 
 from retrace.models.encoder import COLUMNS, ROWS
 from retrace.models.matcher import WINDOW_M, Network, token_rays
+from retrace.models.subgoal import SubgoalPolicy
 from retrace.navigation.model import RANGES_M, VIEW_ASPECT
 
 NEAR_M, NEAR_RAD = 1.6, math.radians(75)
 MATCHED = slice(len(WINDOW_M) - 2, len(WINDOW_M) + 1, 2)  # Two pairs are plenty for point matches.
+
+
+def subgoal_losses(network: SubgoalPolicy, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`batch` is a share of a `ClipBatch`."""
+    frames = batch["frames"]
+    with torch.no_grad():
+        tokens = network.encoder(frames) if frames.dtype == torch.uint8 else frames.float()
+    # Unlike indexing, this sums its gradient in a fixed order, so a resumed run ends the same.
+    history = F.embedding(batch["history"], network.remember(tokens[batch["seen"]]))
+    newest, goals = tokens[batch["seen"][batch["history"][:, -1]]], tokens[batch["goals"]]
+    labels = (batch[name] for name in ("waypoints", "goal_steps", "reachable"))
+    return network.losses(history, newest, goals, *labels)
 
 
 def losses(network: Network, batch: dict[str, Tensor]) -> dict[str, Tensor]:

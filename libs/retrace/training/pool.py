@@ -34,6 +34,9 @@ class Batch(NamedTuple):
     waypoints: Array
     labelled: Array  # A keyframe, which stands in for the live picture in a survey, has no label.
 
+    def share(self, rank: int, processes: int) -> dict[str, Array]:
+        return {name: array[rank::processes] for name, array in self._asdict().items()}
+
 
 class Pool:
     def __init__(

@@ -102,6 +102,10 @@ def read_shard(path: Path, *, with_jpegs: bool = True) -> list[Episode]:
         ) from None
 
 
+def count_samples(shard: Path) -> int:
+    return sum(len(episode.waypoints) for episode in read_shard(shard, with_jpegs=False))
+
+
 def count_frames(shard: Path) -> int:
     """Taught and repeated together."""
     episodes = read_shard(shard, with_jpegs=False)
@@ -119,9 +123,9 @@ class TokenCache:
         return self.budget_bytes - sum(file.stat().st_size for file in self.folder.glob("*/*.npy"))
 
     def put(self, shard: Path, model: Model, tokens: Array) -> None:
-        if tokens.nbytes <= self.room_bytes():
+        if self.budget_bytes and tokens.nbytes <= self.room_bytes():
             with atomic_path(self.path(shard, model)) as scratch, scratch.open("wb") as file:
-                np.save(file, tokens)
+                np.save(file, _halved(tokens))
 
     def get(self, shard: Path, model: Model) -> Array:
         try:
@@ -130,10 +134,14 @@ class TokenCache:
             drives = [getattr(episode, drive) for episode in read_shard(shard) for drive in _DRIVES]
             tokens = np.concatenate([encode_jpegs(model, drive.jpegs) for drive in drives])
             self.put(shard, model, tokens)
-            return tokens
+            return _halved(tokens)
 
     def path(self, shard: Path, model: Model) -> Path:
         return self.folder / model.encoder_hash / f"{shard.stem}.npy"
+
+
+def _halved(tokens: Array) -> Array:
+    return tokens.astype(np.float16) if tokens.dtype == np.float32 else tokens
 
 
 def encode_jpegs(model: Model, jpegs: Sequence[bytes]) -> Array:

@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -36,6 +38,29 @@ class Recipe(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     POOL_MB_FIELD_NUMBER: _builtins.int
     CACHE_GB_FIELD_NUMBER: _builtins.int
+    OPTIMISER_FIELD_NUMBER: _builtins.int
+    WARM_UP_FIELD_NUMBER: _builtins.int
+    AUGMENT_FIELD_NUMBER: _builtins.int
+    DRIVES_FIELD_NUMBER: _builtins.int
+    DRIVES_SHARE_FIELD_NUMBER: _builtins.int
+    DRIVES_HFOV_DEG_FIELD_NUMBER: _builtins.int
+    INIT_FIELD_NUMBER: _builtins.int
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
+    ENCODER_BLOCKS_FIELD_NUMBER: _builtins.int
+    WIDTH_PX_FIELD_NUMBER: _builtins.int
+    HEIGHT_PX_FIELD_NUMBER: _builtins.int
+    FUSION_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    PLACES_WIDTH_PX_FIELD_NUMBER: _builtins.int
+    NODE_GAP_S_FIELD_NUMBER: _builtins.int
+    SIMULATOR_FIELD_NUMBER: _builtins.int
+    SCENE_FIELD_NUMBER: _builtins.int
+    POINTNAV_FIELD_NUMBER: _builtins.int
+    UP_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    FLOOR_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     rounds: _builtins.int
     beta: _builtins.float
@@ -51,6 +76,36 @@ class Recipe(_message.Message):
     workers: _builtins.int
     pool_mb: _builtins.int
     cache_gb: _builtins.float
+    optimiser: _builtins.str
+    warm_up: _builtins.float
+    augment: _builtins.bool
+    drives_share: _builtins.float
+    drives_hfov_deg: _builtins.float
+    init: _builtins.str
+    """`default`, or a version or tag in the registry."""
+    architecture: _builtins.str
+    """The network."""
+    encoder: _builtins.str
+    encoder_blocks: _builtins.int
+    width_px: _builtins.int
+    height_px: _builtins.int
+    fusion: _builtins.str
+    layers: _builtins.int
+    places: _builtins.str
+    places_width_px: _builtins.int
+    node_gap_s: _builtins.float
+    simulator: _builtins.str
+    """Where it drives. Files are names in RETRACE_SCENES, which trainer and workers both need."""
+    pointnav: _builtins.str
+    up: _builtins.str
+    scale: _builtins.float
+    floor: _builtins.int
+    @_builtins.property
+    def drives(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names in the trainer's RETRACE_SCENES."""
+
+    @_builtins.property
+    def scene(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -68,11 +123,38 @@ class Recipe(_message.Message):
         workers: _builtins.int | None = ...,
         pool_mb: _builtins.int | None = ...,
         cache_gb: _builtins.float | None = ...,
+        optimiser: _builtins.str | None = ...,
+        warm_up: _builtins.float | None = ...,
+        augment: _builtins.bool | None = ...,
+        drives: _abc.Iterable[_builtins.str] | None = ...,
+        drives_share: _builtins.float | None = ...,
+        drives_hfov_deg: _builtins.float | None = ...,
+        init: _builtins.str | None = ...,
+        architecture: _builtins.str | None = ...,
+        encoder: _builtins.str | None = ...,
+        encoder_blocks: _builtins.int | None = ...,
+        width_px: _builtins.int | None = ...,
+        height_px: _builtins.int | None = ...,
+        fusion: _builtins.str | None = ...,
+        layers: _builtins.int | None = ...,
+        places: _builtins.str | None = ...,
+        places_width_px: _builtins.int | None = ...,
+        node_gap_s: _builtins.float | None = ...,
+        simulator: _builtins.str | None = ...,
+        scene: _abc.Iterable[_builtins.str] | None = ...,
+        pointnav: _builtins.str | None = ...,
+        up: _builtins.str | None = ...,
+        scale: _builtins.float | None = ...,
+        floor: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_batch", b"_batch", "_beta", b"_beta", "_cache_gb", b"_cache_gb", "_device", b"_device", "_episodes", b"_episodes", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_pool_mb", b"_pool_mb", "_rounds", b"_rounds", "_seed", b"_seed", "_shove", b"_shove", "_validation_routes", b"_validation_routes", "_workers", b"_workers", "_worlds", b"_worlds", "batch", b"batch", "beta", b"beta", "cache_gb", b"cache_gb", "device", b"device", "episodes", b"episodes", "epochs", b"epochs", "learning_rate", b"learning_rate", "pool_mb", b"pool_mb", "rounds", b"rounds", "seed", b"seed", "shove", b"shove", "validation_routes", b"validation_routes", "workers", b"workers", "worlds", b"worlds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_augment", b"_augment", "_batch", b"_batch", "_beta", b"_beta", "_cache_gb", b"_cache_gb", "_device", b"_device", "_drives_hfov_deg", b"_drives_hfov_deg", "_drives_share", b"_drives_share", "_encoder", b"_encoder", "_encoder_blocks", b"_encoder_blocks", "_episodes", b"_episodes", "_epochs", b"_epochs", "_floor", b"_floor", "_fusion", b"_fusion", "_height_px", b"_height_px", "_init", b"_init", "_layers", b"_layers", "_learning_rate", b"_learning_rate", "_node_gap_s", b"_node_gap_s", "_optimiser", b"_optimiser", "_places", b"_places", "_places_width_px", b"_places_width_px", "_pointnav", b"_pointnav", "_pool_mb", b"_pool_mb", "_rounds", b"_rounds", "_scale", b"_scale", "_seed", b"_seed", "_shove", b"_shove", "_simulator", b"_simulator", "_up", b"_up", "_validation_routes", b"_validation_routes", "_warm_up", b"_warm_up", "_width_px", b"_width_px", "_workers", b"_workers", "_worlds", b"_worlds", "architecture", b"architecture", "augment", b"augment", "batch", b"batch", "beta", b"beta", "cache_gb", b"cache_gb", "device", b"device", "drives_hfov_deg", b"drives_hfov_deg", "drives_share", b"drives_share", "encoder", b"encoder", "encoder_blocks", b"encoder_blocks", "episodes", b"episodes", "epochs", b"epochs", "floor", b"floor", "fusion", b"fusion", "height_px", b"height_px", "init", b"init", "layers", b"layers", "learning_rate", b"learning_rate", "node_gap_s", b"node_gap_s", "optimiser", b"optimiser", "places", b"places", "places_width_px", b"places_width_px", "pointnav", b"pointnav", "pool_mb", b"pool_mb", "rounds", b"rounds", "scale", b"scale", "seed", b"seed", "shove", b"shove", "simulator", b"simulator", "up", b"up", "validation_routes", b"validation_routes", "warm_up", b"warm_up", "width_px", b"width_px", "workers", b"workers", "worlds", b"worlds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_batch", b"_batch", "_beta", b"_beta", "_cache_gb", b"_cache_gb", "_device", b"_device", "_episodes", b"_episodes", "_epochs", b"_epochs", "_learning_rate", b"_learning_rate", "_pool_mb", b"_pool_mb", "_rounds", b"_rounds", "_seed", b"_seed", "_shove", b"_shove", "_validation_routes", b"_validation_routes", "_workers", b"_workers", "_worlds", b"_worlds", "batch", b"batch", "beta", b"beta", "cache_gb", b"cache_gb", "device", b"device", "episodes", b"episodes", "epochs", b"epochs", "learning_rate", b"learning_rate", "pool_mb", b"pool_mb", "rounds", b"rounds", "seed", b"seed", "shove", b"shove", "validation_routes", b"validation_routes", "workers", b"workers", "worlds", b"worlds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_augment", b"_augment", "_batch", b"_batch", "_beta", b"_beta", "_cache_gb", b"_cache_gb", "_device", b"_device", "_drives_hfov_deg", b"_drives_hfov_deg", "_drives_share", b"_drives_share", "_encoder", b"_encoder", "_encoder_blocks", b"_encoder_blocks", "_episodes", b"_episodes", "_epochs", b"_epochs", "_floor", b"_floor", "_fusion", b"_fusion", "_height_px", b"_height_px", "_init", b"_init", "_layers", b"_layers", "_learning_rate", b"_learning_rate", "_node_gap_s", b"_node_gap_s", "_optimiser", b"_optimiser", "_places", b"_places", "_places_width_px", b"_places_width_px", "_pointnav", b"_pointnav", "_pool_mb", b"_pool_mb", "_rounds", b"_rounds", "_scale", b"_scale", "_seed", b"_seed", "_shove", b"_shove", "_simulator", b"_simulator", "_up", b"_up", "_validation_routes", b"_validation_routes", "_warm_up", b"_warm_up", "_width_px", b"_width_px", "_workers", b"_workers", "_worlds", b"_worlds", "architecture", b"architecture", "augment", b"augment", "batch", b"batch", "beta", b"beta", "cache_gb", b"cache_gb", "device", b"device", "drives", b"drives", "drives_hfov_deg", b"drives_hfov_deg", "drives_share", b"drives_share", "encoder", b"encoder", "encoder_blocks", b"encoder_blocks", "episodes", b"episodes", "epochs", b"epochs", "floor", b"floor", "fusion", b"fusion", "height_px", b"height_px", "init", b"init", "layers", b"layers", "learning_rate", b"learning_rate", "node_gap_s", b"node_gap_s", "optimiser", b"optimiser", "places", b"places", "places_width_px", b"places_width_px", "pointnav", b"pointnav", "pool_mb", b"pool_mb", "rounds", b"rounds", "scale", b"scale", "scene", b"scene", "seed", b"seed", "shove", b"shove", "simulator", b"simulator", "up", b"up", "validation_routes", b"validation_routes", "warm_up", b"warm_up", "width_px", b"width_px", "workers", b"workers", "worlds", b"worlds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__architecture: _TypeAlias = _typing.Literal["architecture"]  # noqa: Y015
+    _WhichOneofArgType__architecture: _TypeAlias = _typing.Literal["_architecture", b"_architecture"]  # noqa: Y015
+    _WhichOneofReturnType__augment: _TypeAlias = _typing.Literal["augment"]  # noqa: Y015
+    _WhichOneofArgType__augment: _TypeAlias = _typing.Literal["_augment", b"_augment"]  # noqa: Y015
     _WhichOneofReturnType__batch: _TypeAlias = _typing.Literal["batch"]  # noqa: Y015
     _WhichOneofArgType__batch: _TypeAlias = _typing.Literal["_batch", b"_batch"]  # noqa: Y015
     _WhichOneofReturnType__beta: _TypeAlias = _typing.Literal["beta"]  # noqa: Y015
@@ -81,26 +163,68 @@ class Recipe(_message.Message):
     _WhichOneofArgType__cache_gb: _TypeAlias = _typing.Literal["_cache_gb", b"_cache_gb"]  # noqa: Y015
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
+    _WhichOneofReturnType__drives_hfov_deg: _TypeAlias = _typing.Literal["drives_hfov_deg"]  # noqa: Y015
+    _WhichOneofArgType__drives_hfov_deg: _TypeAlias = _typing.Literal["_drives_hfov_deg", b"_drives_hfov_deg"]  # noqa: Y015
+    _WhichOneofReturnType__drives_share: _TypeAlias = _typing.Literal["drives_share"]  # noqa: Y015
+    _WhichOneofArgType__drives_share: _TypeAlias = _typing.Literal["_drives_share", b"_drives_share"]  # noqa: Y015
+    _WhichOneofReturnType__encoder: _TypeAlias = _typing.Literal["encoder"]  # noqa: Y015
+    _WhichOneofArgType__encoder: _TypeAlias = _typing.Literal["_encoder", b"_encoder"]  # noqa: Y015
+    _WhichOneofReturnType__encoder_blocks: _TypeAlias = _typing.Literal["encoder_blocks"]  # noqa: Y015
+    _WhichOneofArgType__encoder_blocks: _TypeAlias = _typing.Literal["_encoder_blocks", b"_encoder_blocks"]  # noqa: Y015
     _WhichOneofReturnType__episodes: _TypeAlias = _typing.Literal["episodes"]  # noqa: Y015
     _WhichOneofArgType__episodes: _TypeAlias = _typing.Literal["_episodes", b"_episodes"]  # noqa: Y015
     _WhichOneofReturnType__epochs: _TypeAlias = _typing.Literal["epochs"]  # noqa: Y015
     _WhichOneofArgType__epochs: _TypeAlias = _typing.Literal["_epochs", b"_epochs"]  # noqa: Y015
+    _WhichOneofReturnType__floor: _TypeAlias = _typing.Literal["floor"]  # noqa: Y015
+    _WhichOneofArgType__floor: _TypeAlias = _typing.Literal["_floor", b"_floor"]  # noqa: Y015
+    _WhichOneofReturnType__fusion: _TypeAlias = _typing.Literal["fusion"]  # noqa: Y015
+    _WhichOneofArgType__fusion: _TypeAlias = _typing.Literal["_fusion", b"_fusion"]  # noqa: Y015
+    _WhichOneofReturnType__height_px: _TypeAlias = _typing.Literal["height_px"]  # noqa: Y015
+    _WhichOneofArgType__height_px: _TypeAlias = _typing.Literal["_height_px", b"_height_px"]  # noqa: Y015
+    _WhichOneofReturnType__init: _TypeAlias = _typing.Literal["init"]  # noqa: Y015
+    _WhichOneofArgType__init: _TypeAlias = _typing.Literal["_init", b"_init"]  # noqa: Y015
+    _WhichOneofReturnType__layers: _TypeAlias = _typing.Literal["layers"]  # noqa: Y015
+    _WhichOneofArgType__layers: _TypeAlias = _typing.Literal["_layers", b"_layers"]  # noqa: Y015
     _WhichOneofReturnType__learning_rate: _TypeAlias = _typing.Literal["learning_rate"]  # noqa: Y015
     _WhichOneofArgType__learning_rate: _TypeAlias = _typing.Literal["_learning_rate", b"_learning_rate"]  # noqa: Y015
+    _WhichOneofReturnType__node_gap_s: _TypeAlias = _typing.Literal["node_gap_s"]  # noqa: Y015
+    _WhichOneofArgType__node_gap_s: _TypeAlias = _typing.Literal["_node_gap_s", b"_node_gap_s"]  # noqa: Y015
+    _WhichOneofReturnType__optimiser: _TypeAlias = _typing.Literal["optimiser"]  # noqa: Y015
+    _WhichOneofArgType__optimiser: _TypeAlias = _typing.Literal["_optimiser", b"_optimiser"]  # noqa: Y015
+    _WhichOneofReturnType__places: _TypeAlias = _typing.Literal["places"]  # noqa: Y015
+    _WhichOneofArgType__places: _TypeAlias = _typing.Literal["_places", b"_places"]  # noqa: Y015
+    _WhichOneofReturnType__places_width_px: _TypeAlias = _typing.Literal["places_width_px"]  # noqa: Y015
+    _WhichOneofArgType__places_width_px: _TypeAlias = _typing.Literal["_places_width_px", b"_places_width_px"]  # noqa: Y015
+    _WhichOneofReturnType__pointnav: _TypeAlias = _typing.Literal["pointnav"]  # noqa: Y015
+    _WhichOneofArgType__pointnav: _TypeAlias = _typing.Literal["_pointnav", b"_pointnav"]  # noqa: Y015
     _WhichOneofReturnType__pool_mb: _TypeAlias = _typing.Literal["pool_mb"]  # noqa: Y015
     _WhichOneofArgType__pool_mb: _TypeAlias = _typing.Literal["_pool_mb", b"_pool_mb"]  # noqa: Y015
     _WhichOneofReturnType__rounds: _TypeAlias = _typing.Literal["rounds"]  # noqa: Y015
     _WhichOneofArgType__rounds: _TypeAlias = _typing.Literal["_rounds", b"_rounds"]  # noqa: Y015
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__shove: _TypeAlias = _typing.Literal["shove"]  # noqa: Y015
     _WhichOneofArgType__shove: _TypeAlias = _typing.Literal["_shove", b"_shove"]  # noqa: Y015
+    _WhichOneofReturnType__simulator: _TypeAlias = _typing.Literal["simulator"]  # noqa: Y015
+    _WhichOneofArgType__simulator: _TypeAlias = _typing.Literal["_simulator", b"_simulator"]  # noqa: Y015
+    _WhichOneofReturnType__up: _TypeAlias = _typing.Literal["up"]  # noqa: Y015
+    _WhichOneofArgType__up: _TypeAlias = _typing.Literal["_up", b"_up"]  # noqa: Y015
     _WhichOneofReturnType__validation_routes: _TypeAlias = _typing.Literal["validation_routes"]  # noqa: Y015
     _WhichOneofArgType__validation_routes: _TypeAlias = _typing.Literal["_validation_routes", b"_validation_routes"]  # noqa: Y015
+    _WhichOneofReturnType__warm_up: _TypeAlias = _typing.Literal["warm_up"]  # noqa: Y015
+    _WhichOneofArgType__warm_up: _TypeAlias = _typing.Literal["_warm_up", b"_warm_up"]  # noqa: Y015
+    _WhichOneofReturnType__width_px: _TypeAlias = _typing.Literal["width_px"]  # noqa: Y015
+    _WhichOneofArgType__width_px: _TypeAlias = _typing.Literal["_width_px", b"_width_px"]  # noqa: Y015
     _WhichOneofReturnType__workers: _TypeAlias = _typing.Literal["workers"]  # noqa: Y015
     _WhichOneofArgType__workers: _TypeAlias = _typing.Literal["_workers", b"_workers"]  # noqa: Y015
     _WhichOneofReturnType__worlds: _TypeAlias = _typing.Literal["worlds"]  # noqa: Y015
     _WhichOneofArgType__worlds: _TypeAlias = _typing.Literal["_worlds", b"_worlds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__architecture) -> _WhichOneofReturnType__architecture | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__augment) -> _WhichOneofReturnType__augment | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__batch) -> _WhichOneofReturnType__batch | None: ...
     @_typing.overload
@@ -110,21 +234,59 @@ class Recipe(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drives_hfov_deg) -> _WhichOneofReturnType__drives_hfov_deg | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drives_share) -> _WhichOneofReturnType__drives_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__encoder) -> _WhichOneofReturnType__encoder | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__encoder_blocks) -> _WhichOneofReturnType__encoder_blocks | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__episodes) -> _WhichOneofReturnType__episodes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__epochs) -> _WhichOneofReturnType__epochs | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__floor) -> _WhichOneofReturnType__floor | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fusion) -> _WhichOneofReturnType__fusion | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__height_px) -> _WhichOneofReturnType__height_px | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__init) -> _WhichOneofReturnType__init | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__layers) -> _WhichOneofReturnType__layers | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__learning_rate) -> _WhichOneofReturnType__learning_rate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__node_gap_s) -> _WhichOneofReturnType__node_gap_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__optimiser) -> _WhichOneofReturnType__optimiser | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__places) -> _WhichOneofReturnType__places | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__places_width_px) -> _WhichOneofReturnType__places_width_px | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pointnav) -> _WhichOneofReturnType__pointnav | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pool_mb) -> _WhichOneofReturnType__pool_mb | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rounds) -> _WhichOneofReturnType__rounds | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shove) -> _WhichOneofReturnType__shove | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__simulator) -> _WhichOneofReturnType__simulator | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__up) -> _WhichOneofReturnType__up | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__validation_routes) -> _WhichOneofReturnType__validation_routes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__warm_up) -> _WhichOneofReturnType__warm_up | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__width_px) -> _WhichOneofReturnType__width_px | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__workers) -> _WhichOneofReturnType__workers | None: ...
     @_typing.overload

@@ -26,7 +26,7 @@ from retrace_rpc.v1 import evaluation_pb2 as retrace_dot_v1_dot_evaluation__pb2
 from retrace_rpc.v1 import robot_pb2 as retrace_dot_v1_dot_robot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18retrace/v1/rollout.proto\x12\nretrace.v1\x1a\x1bretrace/v1/evaluation.proto\x1a\x16retrace/v1/robot.proto\"1\n\x0cResetRequest\x12!\n\x05trial\x18\x01 \x01(\x0b\x32\x12.retrace.v1.Trials\"\x9d\x01\n\rResetResponse\x12\r\n\x05robot\x18\x01 \x01(\t\x12\r\n\x05route\x18\x02 \x01(\x0c\x12 \n\x06taught\x18\x03 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x1e\n\x04plan\x18\x04 \x01(\x0b\x32\x10.retrace.v1.Plan\x12,\n\x0bobservation\x18\x05 \x01(\x0b\x32\x17.retrace.v1.Observation\"^\n\x0bObservation\x12$\n\x07picture\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Picture\x12)\n\x0fworld_from_base\x18\x02 \x01(\x0b\x32\x10.retrace.v1.Pose\">\n\x0bStepRequest\x12\r\n\x05robot\x18\x01 \x01(\t\x12 \n\x05twist\x18\x02 \x01(\x0b\x32\x11.retrace.v1.Twist\"N\n\x0cStepResponse\x12,\n\x0bobservation\x18\x01 \x01(\x0b\x32\x17.retrace.v1.Observation\x12\x10\n\x08\x63ollided\x18\x02 \x01(\x08\"\x82\x01\n\x04Task\x12\r\n\x05model\x18\x01 \x01(\t\x12,\n\ncollection\x18\x02 \x01(\x0b\x32\x16.retrace.v1.CollectionH\x00\x12$\n\x06trials\x18\x03 \x01(\x0b\x32\x12.retrace.v1.TrialsH\x00\x12\x0f\n\x07release\x18\x04 \x01(\tB\x06\n\x04kind\"`\n\nCollection\x12\r\n\x05world\x18\x01 \x01(\x04\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\r\x12\x15\n\rstudent_share\x18\x03 \x01(\x01\x12\r\n\x05shove\x18\x04 \x01(\x01\x12\x0b\n\x03run\x18\x05 \x01(\t2\x89\x01\n\x0eRolloutService\x12<\n\x05Reset\x12\x18.retrace.v1.ResetRequest\x1a\x19.retrace.v1.ResetResponse\x12\x39\n\x04Step\x12\x17.retrace.v1.StepRequest\x1a\x18.retrace.v1.StepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18retrace/v1/rollout.proto\x12\nretrace.v1\x1a\x1bretrace/v1/evaluation.proto\x1a\x16retrace/v1/robot.proto\"1\n\x0cResetRequest\x12!\n\x05trial\x18\x01 \x01(\x0b\x32\x12.retrace.v1.Trials\"\x9d\x01\n\rResetResponse\x12\r\n\x05robot\x18\x01 \x01(\t\x12\r\n\x05route\x18\x02 \x01(\x0c\x12 \n\x06taught\x18\x03 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x1e\n\x04plan\x18\x04 \x01(\x0b\x32\x10.retrace.v1.Plan\x12,\n\x0bobservation\x18\x05 \x01(\x0b\x32\x17.retrace.v1.Observation\"^\n\x0bObservation\x12$\n\x07picture\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Picture\x12)\n\x0fworld_from_base\x18\x02 \x01(\x0b\x32\x10.retrace.v1.Pose\">\n\x0bStepRequest\x12\r\n\x05robot\x18\x01 \x01(\t\x12 \n\x05twist\x18\x02 \x01(\x0b\x32\x11.retrace.v1.Twist\"N\n\x0cStepResponse\x12,\n\x0bobservation\x18\x01 \x01(\x0b\x32\x17.retrace.v1.Observation\x12\x10\n\x08\x63ollided\x18\x02 \x01(\x08\"\x82\x01\n\x04Task\x12\r\n\x05model\x18\x01 \x01(\t\x12,\n\ncollection\x18\x02 \x01(\x0b\x32\x16.retrace.v1.CollectionH\x00\x12$\n\x06trials\x18\x03 \x01(\x0b\x32\x12.retrace.v1.TrialsH\x00\x12\x0f\n\x07release\x18\x04 \x01(\tB\x06\n\x04kind\"\x98\x01\n\nCollection\x12\r\n\x05world\x18\x01 \x01(\x04\x12\x10\n\x08\x65pisodes\x18\x02 \x01(\r\x12\x15\n\rstudent_share\x18\x03 \x01(\x01\x12\r\n\x05shove\x18\x04 \x01(\x01\x12\x0b\n\x03run\x18\x05 \x01(\t\x12\x1e\n\x04site\x18\x06 \x01(\x0b\x32\x10.retrace.v1.Site\x12\x16\n\x0ewithout_tokens\x18\x07 \x01(\x08\x32\x89\x01\n\x0eRolloutService\x12<\n\x05Reset\x12\x18.retrace.v1.ResetRequest\x1a\x19.retrace.v1.ResetResponse\x12\x39\n\x04Step\x12\x17.retrace.v1.StepRequest\x1a\x18.retrace.v1.StepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,8 +45,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPRESPONSE']._serialized_end=542
   _globals['_TASK']._serialized_start=545
   _globals['_TASK']._serialized_end=675
-  _globals['_COLLECTION']._serialized_start=677
-  _globals['_COLLECTION']._serialized_end=773
-  _globals['_ROLLOUTSERVICE']._serialized_start=776
-  _globals['_ROLLOUTSERVICE']._serialized_end=913
+  _globals['_COLLECTION']._serialized_start=678
+  _globals['_COLLECTION']._serialized_end=830
+  _globals['_ROLLOUTSERVICE']._serialized_start=833
+  _globals['_ROLLOUTSERVICE']._serialized_end=970
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,1 @@
+"""The experiments of the FAINT paper, each one command."""
