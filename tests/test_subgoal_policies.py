@@ -34,8 +34,10 @@ def tiny(**changes):
 
 @pytest.fixture(scope="module")
 def studies(tmp_path_factory):
-    """Studies in one folder share their models."""
-    return tmp_path_factory.mktemp("studies")
+    """Studies in one folder share their models. Theia and EigenPlaces are not fetched."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("retrace.models.weights.obtainable", lambda source: False)
+        yield tmp_path_factory.mktemp("studies")
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +178,9 @@ def test_every_study_runs(name, studies, cli):
     if name == "baselines":
         trained = {path.name.split("-")[0] for path in studies.glob("runs/*")}
         assert trained == set(ARCHITECTURES[1:])
+    if name == "encoders":
+        assert "vit-tiny in place of theia-cddsv" in findings["rows"][0]["notes"]
+        assert "ViT-tiny" not in names
     if name == "data":
         assert "recorded simulated drives" in Path(findings["table"]).read_text()
 

@@ -2,10 +2,10 @@
 
 from retrace.errors import RetraceError
 from retrace.sim.habitat import HabitatScene
+from retrace.sim.orientation import load_site
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Scene
 from retrace.sim.sites import Site
-from retrace.sim.survey import load_site
 from retrace.sim.worlds.building import generate_world, kind_of
 
 SceneId = int | Site

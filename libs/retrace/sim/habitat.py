@@ -19,9 +19,9 @@ from scipy.spatial.transform import Rotation
 from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
 from retrace.sim.floor import MAX_CELLS_A_SIDE, FloorMap, cells_to_edge
+from retrace.sim.orientation import blamed_on, locate
 from retrace.sim.scene import Camera, Lighting
 from retrace.sim.sites import Site
-from retrace.sim.survey import blamed_on, locate
 from retrace.sim.things import Thing
 
 HABITAT_FROM_WORLD = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])

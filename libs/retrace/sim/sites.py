@@ -93,7 +93,7 @@ class Sources(Record):
             return []
         if remote:
             return [self._site(name, floor=self.floor or 0) for name in self.scene]
-        from retrace.sim.survey import survey  # It needs scipy, which is slow to import.
+        from retrace.sim.orientation import survey  # It needs scipy, which is slow to import.
 
         return [site for file in self._files() for site in survey(self._site(file), self.floor)]
 
