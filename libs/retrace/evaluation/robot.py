@@ -12,6 +12,7 @@ from retrace.evaluation.trial import Errand, Rules
 from retrace.geometry import Array, arc_along, length_m
 from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.routes.route import teach
+from retrace.sim.actuation import Actuation
 from retrace.sim.body import Body
 from retrace.sim.scene import Camera, Lighting, Scene
 from retrace.sim.sensor import Sensor
@@ -41,6 +42,8 @@ class SimulatedRobot:
         self.route = teach((Sensor().capture(rgb, rng) for rgb in frames), camera.hfov_deg)
 
         self.body = replace(self.body, floor=self.body.floor.among(self.stage.repeat))
+        if scenario.actuation != "none":
+            self.body = replace(self.body, actuation=Actuation.draw(scenario.actuation, rng))
         arcs_m, start, goal = arc_along(poses), 0, len(poses) - 1
         if scenario.start == "anywhere":
             start = int(rng.choice(np.flatnonzero(arcs_m < arcs_m[-1] - 2)))

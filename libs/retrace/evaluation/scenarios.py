@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from retrace.errors import RetraceError
+from retrace.sim.actuation import ActuationKind
 from retrace.sim.scene import Camera
 from retrace.sim.sensor import Sensor
 from retrace.sim.teacher import SMOOTH_DRIVER, Teacher
@@ -27,6 +28,7 @@ class Scenario:
     sensor: Sensor = field(default_factory=Sensor)  # At the repeat.
 
     robot: str = "turtlebot4"
+    actuation: ActuationKind = "none"  # At the repeat, on top of the rules' noise.
     late: bool = False  # Each command takes effect a tick after its picture.
     drop_share: float = 0.0
     start: Literal["start", "anywhere", "end"] = "start"
@@ -60,6 +62,10 @@ SCENARIOS = {
     "furniture": Scenario(things="moved"),
     "reverse": Scenario(start="end"),
     "long": Scenario(teacher=Teacher((4, 25), total_m=100)),
+    "wheels-mixtures": Scenario(actuation="mixtures"),
+    "wheels-bias": Scenario(actuation="bias"),
+    "wheels-stochastic": Scenario(actuation="stochastic"),
+    "wheels-drift": Scenario(actuation="drift"),
     "drone": Scenario(
         teacher=Teacher(style=replace(SMOOTH_DRIVER, speed_m_s=0.4)),
         camera=replace(PHONE, hfov_deg=110, height_m=1.5),
@@ -72,6 +78,7 @@ MIXTURES = {
     "alike": ("plain", "aisles"),
     "loops": ("loop", "eight", "there-and-back"),
     "changes": ("crate", "person", "furniture"),
+    "wheels": ("wheels-mixtures", "wheels-bias", "wheels-stochastic", "wheels-drift"),
 }
 
 

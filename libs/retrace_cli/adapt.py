@@ -1,0 +1,73 @@
+"""`retrace adapt`."""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from retrace.errors import RetraceError
+from retrace.mapping.folder import CORRECTOR_FILE, MAP_FILE, REPORT_FILE, Results
+from retrace.mapping.progress import Bars, Report
+from retrace.mapping.recipes import RECIPES, AdaptRecipe, BagSource, load_recipe
+from retrace_cli.output import Commands, Output, add_record_options, record_values, table
+
+FIGURES = ("position_error_m", "heading_error_deg", "map_iou", "coverage_m2")
+
+
+def add_commands(commands: Commands) -> None:
+    adapt = commands.add_parser(
+        "adapt", help="learn to correct odometry from round trips; run it again to resume"
+    )
+    adapt.add_argument("recipe", help=", ".join(RECIPES))
+    adapt.add_argument("--out", required=True, metavar="DIR", help="the run's folder")
+    adapt.add_argument("--config", type=Path, metavar="FILE", help="TOML that changes the recipe")
+    add_record_options(
+        adapt.add_argument_group("a real robot, in place of the simulator"), BagSource
+    )
+    settings = adapt.add_argument_group("settings, which win over the recipe and the config")
+    add_record_options(settings, AdaptRecipe, defaults=False)
+    adapt.set_defaults(run=_adapt)
+
+
+def _adapt(options: argparse.Namespace) -> Output:
+    recipe = load_recipe(options.recipe, options.config, **record_values(options, AdaptRecipe))
+    source, out = BagSource(**record_values(options, BagSource)), Path(options.out)
+    if not source.bag and source != BagSource():
+        raise RetraceError("topics are those of a bag; give --bag too")
+    with closing(Bars()) as bars:
+        results = _adapt_here(recipe, source, out, bars)
+    files = {"report": REPORT_FILE, "corrector": CORRECTOR_FILE, "map": MAP_FILE}
+    paths = {name: str(out / file) for name, file in files.items() if (out / file).exists()}
+    lines = [_table(results, FIGURES if not source.bag else ("disagreement",)), ""]
+    if results.default and not results.methods[results.default].get("kept", True):
+        lines.append(
+            "Correcting did not make the maps agree better, so the corrector changes nothing."
+        )
+    lines += [f"The {name}: {path}" for name, path in paths.items()]
+    values = {"methods": results.methods, "default": results.default, **results.details, **paths}
+    return Output(values, "\n".join(lines))
+
+
+def _adapt_here(recipe: AdaptRecipe, source: BagSource, out: Path, report: Report) -> Results:
+    from retrace.mapping.protocols import run_protocol
+    from retrace.mapping.real import adapt_to_bag
+
+    return (
+        adapt_to_bag(source, recipe, out, report)
+        if source.bag
+        else run_protocol(recipe, out, report)
+    )
+
+
+def _table(results: Results, figures: tuple[str, ...]) -> str:
+    rows = [
+        (name + " (saved)" * (name == results.default), *(_cell(row.get(key)) for key in figures))
+        for name, row in results.methods.items()
+    ]
+    return table([("method", *figures), *rows])
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return " -> ".join(map(_cell, value))
+    return "-" if value is None else f"{value:.3f}"

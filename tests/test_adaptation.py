@@ -1,0 +1,318 @@
+"""Adaptation: its loss, its protocols, and a real robot's bag."""
+
+import math
+import shutil
+import struct
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from rosbags import rosbag2
+from rosbags.typesys import Stores, get_typestore
+
+from drives import room
+from retrace.errors import RetraceError
+from retrace.geometry import compose, relative
+from retrace.mapping import fitting
+from retrace.mapping.adaptation import adapt
+from retrace.mapping.corrector import PoseCorrector
+from retrace.mapping.driving import Recording, training_venues
+from retrace.mapping.protocols import run_protocol
+from retrace.mapping.real import round_trips
+from retrace.mapping.recipes import AdaptRecipe
+from retrace.mapping.rover import Noise
+from retrace.mapping.runs import Run, chain
+from retrace.mapping.tracker import Tracker
+from retrace.models import places
+from retrace.routes.depth import to_depth_m
+from retrace.sim.actuation import LEFT, actions_in
+from retrace.sim.planner import Planner
+from retrace.sim.scene import Camera, Lighting
+from retrace.sim.teacher import Teacher
+
+TINY = (
+    "--workers 1 --training-worlds 1 --evaluation-worlds 1 --trips 2 --runs 1 --steps 50 "
+    "--run-steps 20 --iterations 3 --warm-up 2 --exploration-steps 25 --purpose validation"
+)
+ROBOT_CAMERA = Camera(87, 0.6, 0, 160, 90)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def exact_trips(tmp_path_factory):
+    folder, venue = tmp_path_factory.mktemp("exact"), training_venues(AdaptRecipe())[0]
+    (recording := Recording(venue, "trips", 6, 100, Noise(), folder, folder)).record()
+    return recording.runs()
+
+
+@pytest.fixture(scope="module")
+def experiment(tmp_path_factory):
+    recipe = AdaptRecipe(
+        **{"actuation": "bias", "purpose": "validation", "workers": 1, "iterations": 150},
+        **{"training_worlds": 3, "trips": 9, "evaluation_worlds": 2, "runs": 2},
+        methods="unadapted,consistency,calibrated_matching",
+        exploration_steps=25,
+    )
+    out = tmp_path_factory.mktemp("experiment")
+    return recipe, out, run_protocol(recipe, out)
+
+
+def session(folder, report=lambda _: None):
+    return fitting.Session("test", 0, folder / "checkpoint", report)
+
+
+def test_adaptation_halves_the_error_in_unseen_worlds(experiment):
+    methods = experiment[2].methods
+    for name in ("consistency", "calibrated_matching"):
+        assert methods[name]["position_error_m"] < methods["unadapted"]["position_error_m"] / 2
+        assert methods[name]["map_iou"] > methods["unadapted"]["map_iou"]
+
+
+def test_it_adapts_just_the_same_with_the_true_poses_deleted(experiment, tmp_path):
+    recipe, first, _ = experiment
+    out = shutil.copytree(first, tmp_path / "again")
+    for folder in ("truth", "correctors", "scores"):
+        shutil.rmtree(out / folder)
+    with pytest.raises(RetraceError, match=r"truth/runs-000\.npz"):  # Only scoring misses them.
+        run_protocol(recipe, out)
+    for name in ("consistency", "calibrated_matching"):
+        file = f"correctors/000/{name}.safetensors"
+        assert (out / file).read_bytes() == (first / file).read_bytes()
+
+
+def test_a_finished_run_does_nothing_again_and_refuses_other_settings(experiment):
+    (recipe, out, results), heard = experiment, []
+    assert run_protocol(recipe, out, heard.append) == results
+    assert not heard
+    with pytest.raises(RetraceError, match="trips = 9, not 10"):
+        run_protocol(recipe.model_copy(update={"trips": 10}), out)
+
+
+@pytest.mark.parametrize("method", ["constant", "calibrated_matching"])
+def test_an_injected_heading_bias_is_recovered(exact_trips, tmp_path, method):
+    bias = np.outer(np.eye(3)[LEFT], [0, 0, math.radians(1.5)])
+    trips = [replace(run, odometry=run.odometry + run.actions @ bias) for run in exact_trips]
+    corrector, _ = adapt(method, trips, AdaptRecipe(iterations=150), session(tmp_path))
+    assert np.degrees(corrector.per_action[:, 2]) == pytest.approx([0, -1.5, 0], abs=0.25)
+
+
+@pytest.mark.parametrize("method", ["constant", "calibrated_matching"])
+def test_exact_odometry_is_left_alone(exact_trips, tmp_path, method):
+    corrector, outcome = adapt(method, exact_trips, AdaptRecipe(iterations=40), session(tmp_path))
+    assert not outcome.kept
+    assert corrector.replay(exact_trips[0]) == pytest.approx(chain(exact_trips[0].odometry))
+
+
+def test_interrupted_fitting_resumes_to_the_same_weights(exact_trips, tmp_path, monkeypatch):
+    def interrupt(progress):
+        if (progress.stage, progress.done) == ("test", 4):
+            raise KeyboardInterrupt
+
+    arguments = "consistency", exact_trips[:2], AdaptRecipe(iterations=6, warm_up=2, guard=False)
+    whole, _ = adapt(*arguments, session(tmp_path))
+    monkeypatch.setattr(fitting, "SAVE_S", 0)
+    with pytest.raises(KeyboardInterrupt):
+        adapt(*arguments, session(tmp_path, interrupt))
+    heard = []
+    resumed, _ = adapt(*arguments, session(tmp_path, heard.append))
+    assert [progress.done for progress in heard] == [4, 5, 6]
+    assert all((resumed.estimator[name] == value).all() for name, value in whole.estimator.items())
+
+
+def test_the_command_scores_every_method_in_a_user_s_scene(cli, tmp_path):
+    (scene := tmp_path / "room.glb").write_bytes(room().export(file_type="glb"))
+    flags = "--randomised-runs 2 --randomised-iterations 2 --explorations 1 --runs 2"
+    result = cli(
+        "adapt",
+        "test-time",
+        *f"{TINY} {flags}".split(),
+        "--scene",
+        scene,
+        "--out",
+        tmp_path / "out",
+    )
+    assert result["adapted_in"] == result["scored_in"] == ["room.glb"]
+    assert {"unadapted", "consistency", "ground_truth", "domain_randomisation"} < set(
+        result["methods"]
+    )
+    for row in result["methods"].values():
+        assert min(row["position_error_m"], row["heading_error_deg"], row["coverage_m2"]) > 0
+        assert 0 < row["map_iou"] <= 1
+    assert (tmp_path / "out" / "report.html").read_text().count("<img") == 4 * len(
+        result["methods"]
+    )
+
+
+def test_the_ablation_gives_the_gradient_table(cli, tmp_path):
+    (config := tmp_path / "adapt.toml").write_text('methods = ["consistency"]')
+    methods = cli(
+        "adapt",
+        "ablation",
+        *TINY.split(),
+        "--explorations",
+        0,
+        "--config",
+        config,
+        "--out",
+        tmp_path / "out",
+    )["methods"]
+    assert (
+        methods["loss=bce"]["gradients"]["mean"] > methods["consistency"]["gradients"]["mean"] > 0
+    )
+
+
+def test_the_learned_agent_is_pretrained_adapted_and_saved(cli, tmp_path):
+    if not places.available("resnet18"):
+        pytest.skip("ResNet-18's weights cannot be fetched")
+    flags = (
+        "--mapper rgb --goals ppo --steering learned --pretraining-runs 1 --trips 1 "
+        "--pretraining-iterations 3 --ppo-updates 1 --ppo-episodes 1 --ppo-goals 2 "
+        "--methods consistency --explorations 0"
+    )
+    result = cli("adapt", "standard", *f"{TINY} {flags}".split(), "--out", tmp_path)
+    assert result["methods"]["true_poses"]["position_error_m"] == 0
+    tracker = Tracker(PoseCorrector.load(result["corrector"]))
+    tracker.update((1, 2, 3), np.zeros((256, 256, 3), np.uint8))
+    assert tracker.map.cells.any()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("quik", "unknown recipe 'quik'"),
+        ("quick --trips 0", "trips"),
+        ("quick --methods magic", "methods"),
+        ("quick --world castle", "choose from flat"),
+        ("quick --scene missing.glb", "no scene is at"),
+        ("quick --topic /depth", "give --bag"),
+        ("quick --bag missing.mcap", "there is no missing.mcap"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(refusal, tmp_path, flags, message):
+    assert message in refusal("adapt", *flags.split(), "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_damaged_corrector_is_refused(tmp_path):
+    PoseCorrector(np.full((3, 3), np.nan)).save(path := tmp_path / "corrector")
+    with pytest.raises(RetraceError, match="no sound pose corrector"):
+        PoseCorrector.load(path)
+    path.write_bytes(path.read_bytes()[:40])
+    with pytest.raises(RetraceError, match="cannot read"):
+        PoseCorrector.load(path)
+
+
+def write_depth_bag(path, poses, depths_m):
+    store = get_typestore(Stores.ROS2_HUMBLE)
+
+    def make(name, *fields):
+        return store.types[name.replace("/", "/msg/")](*fields)
+
+    with rosbag2.Writer(path, version=8, storage_plugin=rosbag2.StoragePlugin.MCAP) as writer:
+        pictures = writer.add_connection("/depth/image", "sensor_msgs/msg/Image", typestore=store)
+        odometry = writer.add_connection("/odom", "nav_msgs/msg/Odometry", typestore=store)
+        for index, ((x, y, yaw), depth_m) in enumerate(zip(poses, depths_m, strict=True)):
+            time_ns = 10**11 + index * 250_000_000
+            header = make(
+                "std_msgs/Header", make("builtin_interfaces/Time", *divmod(time_ns, 10**9)), ""
+            )
+            data = (1000 * depth_m).astype("<u2").view(np.uint8).ravel()
+            image = make("sensor_msgs/Image", header, *depth_m.shape, "16UC1", 0, 0, data)
+            turn = make("geometry_msgs/Quaternion", 0, 0, math.sin(yaw / 2), math.cos(yaw / 2))
+            pose = make("geometry_msgs/Pose", make("geometry_msgs/Point", x, y, 0), turn)
+            twist = make("geometry_msgs/Twist", *[make("geometry_msgs/Vector3", 0, 0, 0)] * 2)
+            located = make(
+                "nav_msgs/Odometry",
+                *(header, "", make("geometry_msgs/PoseWithCovariance", pose, np.zeros(36))),
+                make("geometry_msgs/TwistWithCovariance", twist, np.zeros(36)),
+            )
+            for connection, message in ((pictures, image), (odometry, located)):
+                writer.write(connection, time_ns, store.serialize_cdr(message, message.__msgtype__))
+
+
+@pytest.fixture(scope="module")
+def robot(tmp_path_factory):
+    """It drives a route out and back three times. Its odometry veers, and overstates turns."""
+    rng = np.random.default_rng(0)
+    with training_venues(AdaptRecipe())[0].opened() as ground:
+        route = Teacher((5, 6)).drive(Planner(ground.body.floor, 0.33), ground.body, rng)[::2]
+        out, about = relative(route[:-1], route[1:]), np.tile([0, 0, math.pi / 30], (30, 1))
+        back = relative(route[1:], route[:-1])[::-1] * (-1, -1, 1)
+        steps = np.vstack([leg for s in (1, -1, 1) for leg in (out, s * about, back, s * about)])
+        poses = chain(steps)
+        depths_m = [
+            ground.scene.render_with_depth(pose, ROBOT_CAMERA, Lighting())[1]
+            for pose in compose(route[0], poses)
+        ]
+    depths_m = [depth * rng.normal(1, 0.005, depth.shape) for depth in depths_m]
+    odometry = chain(steps * (1.02, 1, 1.06) + np.outer(steps[:, 0], [0, 0, 0.05]))
+    write_depth_bag(bag := tmp_path_factory.mktemp("robot") / "bag", odometry, depths_m)
+    return SimpleNamespace(bag=bag, poses=poses, odometry=odometry, depths_m=depths_m)
+
+
+def test_a_bag_gives_a_corrector_that_tracks_the_robot(robot, cli, refusal, tmp_path):
+    command = "adapt", "quick", "--bag", robot.bag, "--out", tmp_path, "--iterations", 60
+    assert "--camera-height-m" in refusal(*command)
+    assert "--hfov" in refusal(*command, "--camera-height-m", 0.6)
+    result = cli(*command, "--camera-height-m", 0.6, "--hfov", 87, "--warm-up", 30)
+    assert (result["trips"], result["default"]) == (5, "calibrated_matching")
+    assert "ground_truth" not in result["methods"]
+    assert (tmp_path / "map.pgm").read_bytes() != (tmp_path / "map-before.pgm").read_bytes()
+
+    tracker = Tracker(PoseCorrector.load(result["corrector"]))
+    tracked = np.array(list(map(tracker.update, robot.odometry, robot.depths_m)))
+    before_m, after_m = (
+        np.hypot(*(p - robot.poses)[:, :2].T).mean() for p in (robot.odometry, tracked)
+    )
+    assert after_m < 0.15 < 1 < before_m
+    with pytest.raises(RetraceError, match="depth as float metres"):
+        tracker.update((9, 9, 0), np.zeros((90, 160), np.uint16))
+
+    script = (
+        "import sys, numpy; from retrace.mapping.tracker import PoseCorrector, Tracker\n"
+        "Tracker(PoseCorrector.load(sys.argv[1])).update((0, 0, 0), numpy.ones((90, 160)))\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, result["corrector"]]).returncode == 0
+
+
+def test_a_drive_that_never_turns_about_is_refused():
+    steps = np.tile([0.25, 0, 0.1], (80, 1))
+    with pytest.raises(RetraceError, match="no round trip"):
+        round_trips(Run(np.zeros((81, 64, 64, 2), np.uint8), steps, actions_in(steps)), 100)
+
+
+def test_depth_is_read_in_metres_however_it_was_sent():
+    depth_m, preamble = np.array([[0, 2.0]]), struct.pack("<iff", 0, 10100, -1009)
+
+    def raw(encoding, values):
+        big = values.dtype.byteorder == ">"
+        return SimpleNamespace(
+            encoding=encoding, height=1, width=2, step=0, is_bigendian=big, data=values.tobytes()
+        )
+
+    def packed(encoding, values):
+        png = cv2.imencode(".png", np.array(values, np.uint16))[1].tobytes()
+        return SimpleNamespace(format=f"{encoding}; compressedDepth png", data=preamble + png)
+
+    for message in (
+        raw("16UC1", (1000 * depth_m).astype(">u2")),
+        raw("32FC1", depth_m.astype("<f4")),
+        packed("16UC1", 1000 * depth_m),
+        packed("32FC1", [[0, 10100 / 2 - 1009]]),
+    ):
+        assert to_depth_m(message)[0] == pytest.approx([np.nan, 2], nan_ok=True)
+    with pytest.raises(RetraceError, match="--mapper rgb"):
+        to_depth_m(raw("rgb8", np.zeros(6, np.uint8)))
