@@ -129,6 +129,17 @@ def test_the_papers_recipe_trains_on_episodes_in_a_back_end(simulator, tmp_path,
     assert np.abs([d.poses[-1, :2] - in_house((3, 1.5)) for d in drives]).max() < 0.3
 
 
+def test_an_episode_that_starts_on_the_stairs_ends_neither_training_nor_evaluation(tmp_path, cli):
+    house(tmp_path / "a.glb", up="z")
+    legs = [episode("a.glb", (-3, up_m, 0), (3, 0, -1.5)) for up_m in (0, 1.7)]
+    flags = "--scene", tmp_path, "--pointnav", write_episodes(tmp_path / "train.json.gz", legs)
+    summary = cli("eval", *flags, "--routes", 2, "--workers", 1, "--out", tmp_path)
+    assert (summary["routes"], summary["skipped"]) == (1, 1)
+    flags = *flags, "--simulator", "builtin", "--rounds", 1, "--worlds", 2, "--episodes", 1
+    cli("train", "paper", *TINY_FAINT, *flags, "--out", tmp_path / "run")
+    assert sorted(len(read_shard(shard)) for shard in tmp_path.glob("run/shards/*")) == [0, 1]
+
+
 def test_the_matcher_trains_in_habitat_without_the_things_that_it_cannot_draw(
     double, tmp_path, cli
 ):

@@ -36,7 +36,7 @@ def test_bad_drives_are_named(drive, tmp_path, refusal):
     assert "--drives-hfov-deg" in refusal("train", "mixed", *flags)
     assert not (tmp_path / "run").exists()
     (tmp_path / "data/a/7.jpg").unlink()
-    assert "a/7.jpg" in refusal(*REAL, *flags)
+    assert "a: 7.jpg: it is missing" in refusal(*REAL, *flags)
 
 
 def test_mixed_fine_tunes_the_shipped_model_on_a_bag_and_in_simulation(tmp_path, cli, monkeypatch):

@@ -168,7 +168,7 @@ def test_only_routes_that_differ_decide_a_ranking():
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_study_runs(name, studies, cli):
     findings = cli("study", name, "--smoke", "--workers", 1, "--out", studies)
-    names = {row["name"] for row in findings["rows"]}
+    names = {row["arm"] for row in findings["rows"]}
     assert {"Retrace", *itertools.chain(*STUDIES[name].rankings)} <= names
     assert {(row["suite"], row["protocol"]) for row in findings["rows"]} == set(
         itertools.product(STUDIES[name].suites, ("paper", "camera"))
@@ -180,7 +180,9 @@ def test_every_study_runs(name, studies, cli):
         assert trained == set(ARCHITECTURES[1:])
     if name == "encoders":
         assert "vit-tiny in place of theia-cddsv" in findings["rows"][0]["notes"]
+        assert findings["rows"][0]["name"] == "vit-tiny for Theia CDDSV"
         assert "ViT-tiny" not in names
+        assert [each["in_paper"] for each in findings["rankings"][:3]] == [False, True, True]
     if name == "data":
         assert "recorded simulated drives" in Path(findings["table"]).read_text()
 

@@ -12,7 +12,6 @@ import torch
 
 from retrace import Model, RetraceError
 from retrace.navigation.bundle import SHIPPED
-from retrace.training import collect as collection
 from retrace.training.collect import Task, collect
 from retrace.training.learner import Learner
 from retrace.training.losses import MATCHED, _point_matches
@@ -68,7 +67,7 @@ def test_a_task_done_twice_gives_the_same_shard(task, tmp_path):
 
 
 def test_a_student_action_that_would_collide_is_not_taken(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(collection, "follow", lambda *_: (400.0, 0.0))
+    monkeypatch.setattr(Model.shared(), "controller", lambda *_: (400.0, 0.0))
     (episode,) = read_shard(
         collect(replace(task, episodes=1, student_share=1, shard=tmp_path / "c.shard"))
     )

@@ -27,6 +27,10 @@ class UnavailableError(RetraceError):
     """Another process did not answer, or a download failed. The same call may work later."""
 
 
+class NoRoomError(RetraceError):
+    """A scene has no floor, or no route, where one was looked for."""
+
+
 def describe(error: Exception) -> str:
     """Put an outside library's error on one line, to quote in a message of ours."""
     if isinstance(error, ValidationError):

@@ -1,5 +1,6 @@
 """Atomic writes, and the checked records that our files and settings are made of."""
 
+import hashlib
 import json
 import os
 import re
@@ -104,6 +105,11 @@ def read_toml(path: Path, kind: str, example: str) -> dict[str, Any]:
             f"cannot read the {kind} {path} ({describe(error)}); it is TOML in UTF-8, "
             f"with lines such as `{example}`"
         ) from None
+
+
+def digest(value: object) -> str:
+    """A short name for a file that is made from this value."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def default_home() -> Path:

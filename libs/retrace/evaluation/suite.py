@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
-from retrace.errors import RetraceError
+from retrace.errors import NoRoomError, RetraceError
 from retrace.evaluation.robot import SimulatedRobot, any_lens
 from retrace.evaluation.scenarios import PHONE, SCENARIOS, Scenario, scenario_name
 from retrace.evaluation.staging import set_stage
@@ -23,9 +23,8 @@ from retrace.geometry import Array, length_m
 from retrace.navigation.bundle import Bundle
 from retrace.navigation.model import Model
 from retrace.sim.body import Body
-from retrace.sim.catalogue import SceneId, open_scene, scene_name
+from retrace.sim.catalogue import SceneId, open_scene, planner_in, scene_name
 from retrace.sim.floor import FloorMap
-from retrace.sim.planner import Planner
 from retrace.sim.scene import Scene
 from retrace.sim.seeds import world_seed
 from retrace.sim.sites import EPISODES_PER_SCENE, Site, Sources
@@ -89,6 +88,10 @@ class Job:
             raise RetraceError(
                 f"the suite {self.suite} adds things, which Habitat cannot draw; "
                 "use --simulator builtin"
+            )
+        if isinstance(self.scene, Site) and self.scene.simulator == "habitat" and scenario.things:
+            raise RetraceError(
+                f"Habitat cannot draw the added things of {self.suite}; use --simulator builtin"
             )
         if isinstance(self.scene, Site) and self.scene.episodes:
             if scenario.teacher.homecomings or scenario.teacher.total_m:
@@ -183,7 +186,7 @@ def gather(
                 results.append(named if films <= FILMS else named.without_film())
             bar.update(len(job.indices))
     if not results:
-        raise RetraceError(
+        raise NoRoomError(
             "no route of 5 m or more fits, nor any episode; check --up and --scale, "
             "or give a larger scene"
         )
@@ -217,12 +220,11 @@ def taught_robot(scene: Scene, job: Job, index: int) -> SimulatedRobot | None:
     if scenario.any_lens:
         scenario = replace(scenario, camera=any_lens(rng))
     highest = PHONE if scenario.by_phone else scenario.camera or rules.camera
-    try:
-        # A few heights only, as each costs a map.
-        floor = scene.floor_map(max(ROBOT_HEIGHT_M, np.ceil(2 * highest.height_m) / 2 + 0.1))
-        planner = Planner(floor, scenario.clearance_m)
-    except RetraceError as error:
-        raise RetraceError(f"cannot use the scene {scene_name(job.scene)}: {error}") from None
+    # A few heights only, as each costs a map.
+    height_m = max(ROBOT_HEIGHT_M, np.ceil(2 * highest.height_m) / 2 + 0.1)
+    if (planner := planner_in(scene, job.scene, height_m, scenario.clearance_m)) is None:
+        return None
+    floor = planner.floor
     body = Body(floor, rules.radius_m, rules.speed_noise, rules.yaw_rate_noise_rad_s)
     episode = job.scene.episode(job.indices.index(index)) if isinstance(job.scene, Site) else None
     needs_room = scenario.things or scenario.start == "anywhere"

@@ -38,7 +38,7 @@ class Design(Record):
         description="what picks subgoals: eigenplaces, or ImageNet's resnet18",
     )
     places_width_px: int = Field(default=640, ge=64, le=1280, description="of its 16:9 input")
-    node_gap_s: float = Field(default=5.0, gt=0, le=60, description="between a route's subgoals")
+    node_gap_s: float = Field(default=5.0, gt=0, le=9, description="between a route's subgoals")
 
     @field_validator("architecture")
     @classmethod

@@ -1,8 +1,9 @@
 """Opening a scene by what names it: a seed for a generated world, or a site."""
 
-from retrace.errors import RetraceError
+from retrace.errors import NoRoomError, RetraceError
 from retrace.sim.habitat import HabitatScene
 from retrace.sim.orientation import load_site
+from retrace.sim.planner import Planner
 from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Scene
 from retrace.sim.sites import Site
@@ -25,6 +26,18 @@ def open_scene(scene_id: SceneId, kind: str | None = None) -> Scene:
     if kind == "bare":
         textures = textures.mean((1, 2), keepdims=True).astype(textures.dtype)
     return MeshScene(mesh, textures, origin_m=origin_m)
+
+
+def planner_in(
+    scene: Scene, scene_id: SceneId, robot_height_m: float, clearance_m: float
+) -> Planner | None:
+    """None where episodes name a floor with no room, such as a stair: they cannot be driven."""
+    try:
+        return Planner(scene.floor_map(robot_height_m), clearance_m)
+    except RetraceError as error:
+        if isinstance(error, NoRoomError) and isinstance(scene_id, Site) and scene_id.episodes:
+            return None
+        raise RetraceError(f"cannot use the scene {scene_name(scene_id)}: {error}") from None
 
 
 def scene_name(scene_id: SceneId, kind: str | None = None) -> str:

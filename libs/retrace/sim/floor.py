@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy.spatial import KDTree
 
-from retrace.errors import RetraceError
+from retrace.errors import NoRoomError, RetraceError
 from retrace.geometry import Array
 from retrace.sim.things import Thing
 
@@ -119,7 +119,7 @@ def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
     corners = _evened(corners)
     on_floor = (np.abs(corners[:, :, 2]).max(1) <= STEP_M) & (_level_areas_m2(corners) > 0)
     if not on_floor.any():
-        raise RetraceError(
+        raise NoRoomError(
             "no floor: nothing level lies at its height; check --up, --scale and --floor"
         )
     floor = _main_island(corners[on_floor])[:, :, :2]

@@ -16,7 +16,7 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from retrace.errors import RetraceError, describe
+from retrace.errors import NoRoomError, RetraceError, describe
 from retrace.geometry import Array
 from retrace.sim.floor import MAX_CELLS_A_SIDE, FloorMap, cells_to_edge
 from retrace.sim.orientation import blamed_on, locate
@@ -132,7 +132,7 @@ class HabitatScene:
         settings.agent_radius, settings.agent_height = MARGIN_M, robot_height_m
         settings.cell_size, settings.cell_height, settings.agent_max_climb = CELL_M, 0.05, 0.1
         if not simulator.recompute_navmesh(simulator.pathfinder, settings):
-            raise RetraceError("no floor: Habitat could not make a navmesh; check --up")
+            raise NoRoomError("no floor: Habitat could not make a navmesh; check --up")
         low_m, high_m = (np.array([*corner]) for corner in simulator.pathfinder.get_bounds())
         if (high_m - low_m).max() > MAX_CELLS_A_SIDE * CELL_M:
             raise RetraceError(f"it is over {MAX_CELLS_A_SIDE * CELL_M:.0f} m across; crop it")

@@ -49,7 +49,7 @@ def blamed_on(site: Site) -> Iterator[None]:
     try:
         yield
     except RetraceError as error:
-        raise RetraceError(f"cannot use the scene {site.path}: {error}") from None
+        raise type(error)(f"cannot use the scene {site.path}: {error}") from None
 
 
 def _locate(mesh: Mesh, site: Site) -> tuple[str, float]:
@@ -93,9 +93,11 @@ def _way_up(mesh: Mesh, site: Site) -> tuple[str, Storeys]:
     up = ways[0]
     if site.up == "auto":
         y, z = (found[way].squatness for way in ways)
-        if (z > 1 and y < CLEARLY * z) or (site.episodes and not y):
+        if site.episodes:  # They come with Habitat's rule.
+            up = "y" if y > max(1, CLEARLY * z) else "z"
+        elif z > 1 and y < CLEARLY * z:
             up = "z"
-            if z < CLEARLY * y and not site.episodes:  # Episodes come with Habitat's rule.
+            if z < CLEARLY * y:
                 raise RetraceError("either Y or Z could be up; give --up y or --up z")
     if not found[up].heights_m and site.floor_m is None:
         raise RetraceError(

@@ -5,7 +5,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import dijkstra
 
-from retrace.errors import RetraceError
+from retrace.errors import NoRoomError
 from retrace.geometry import Array
 from retrace.sim.floor import FloorMap
 
@@ -20,12 +20,12 @@ class Planner:
     """
 
     def __init__(self, floor: FloorMap, clearance_m: float, near_m: Array | None = None) -> None:
-        self._floor, self._clearance_m = floor, clearance_m
+        self.floor, self._clearance_m = floor, clearance_m
         stride = max(1, round(NODE_SPACING_M / floor.cell_m))
         free = floor.clearance_m[::stride, ::stride] >= clearance_m
         count, labels, stats, _ = cv2.connectedComponentsWithStats(free.astype(np.uint8))
         if count < 2:
-            raise RetraceError(
+            raise NoRoomError(
                 f"no floor with {clearance_m:.2f} m free all round; check --up, --scale and --floor"
             )
         piece, spacing_m = 1 + stats[1:, cv2.CC_STAT_AREA].argmax(), stride * floor.cell_m
@@ -67,7 +67,7 @@ class Planner:
         """Corners of the shortest path between two points, on whichever piece of floor has both."""
         planner = self
         if None in (ends := [self._place_at(start_m), self._place_at(goal_m)]):
-            planner = Planner(self._floor, self._clearance_m, start_m)
+            planner = Planner(self.floor, self._clearance_m, start_m)
             ends = [planner._place_at(start_m), planner._place_at(goal_m)]
         start, goal = ends
         return None if start is None or goal is None or start == goal else planner.leg(start, goal)
@@ -77,7 +77,7 @@ class Planner:
         distances_m = np.linalg.norm(self.places_m - point_m, axis=1)
         place = int(distances_m.argmin())
         way_m = np.linspace(point_m, self.places_m[place], 40)
-        reached = distances_m[place] <= SNAP_M and self._floor.clearance_at(way_m).min() > 0
+        reached = distances_m[place] <= SNAP_M and self.floor.clearance_at(way_m).min() > 0
         return place if reached else None
 
     def _corners_m(self, before: Array, start: int, end: int) -> Array:
@@ -91,7 +91,7 @@ class Planner:
         while (here := corners[-1]) < len(points_m) - 1:
             ahead_m = points_m[here + 1 :] - points_m[here]
             shares = np.linspace(0, 1, 2 * len(ahead_m) + 1)[:, None, None]
-            clearance_m = self._floor.clearance_at(points_m[here] + shares * ahead_m).min(0)
-            in_sight = np.flatnonzero(clearance_m >= self._clearance_m - self._floor.cell_m)
+            clearance_m = self.floor.clearance_at(points_m[here] + shares * ahead_m).min(0)
+            in_sight = np.flatnonzero(clearance_m >= self._clearance_m - self.floor.cell_m)
             corners.append(here + 1 + int(in_sight.max(initial=0)))
         return points_m[corners]

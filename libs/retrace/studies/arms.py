@@ -1,6 +1,5 @@
 """From a study's arm to its model: the recipe at each size, and training that arms share."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from retrace.files import digest
 from retrace.models import encoders, places
 from retrace.navigation.model import Model
 from retrace.studies.catalogue import Arm
@@ -57,6 +57,7 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
 
     if values["architecture"] != "faint":  # Their authors' pictures are a few times smaller too.
         values |= {side: max(32, values[side] // 2) for side in ("width_px", "height_px")}
+        notes.append("pictures of half the width and height")
     elif values["encoder"] == "dinov2-small" and base.encoder_blocks:  # To keep the token count.
         values |= {side: max(32, values[side] * 14 // 16) for side in ("width_px", "height_px")}
 
@@ -70,7 +71,9 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
             drives, worlds=worlds, drives_per_world=each, seed=base.seed, progress=progress
         )
         values["drives"] = (str(drives),)
-        notes.append("recorded simulated drives, not real ones")
+        notes.append("recorded simulated drives, not real ones, with goals at most 0.75 m ahead")
+    if values["shove"] and values["beta"] == 1:
+        notes.append("it has the same random pushes as DAgger, which the paper's had not")
     if arm.data == "tenth":
         values |= {"worlds": tenth, "epochs": 3 * base.epochs}
     if arm.data == "drives":
@@ -90,10 +93,6 @@ def trained(recipe: Recipe, out: Path, progress: bool) -> Path:
             train(recipe, folder.path, host)
         shutil.rmtree(folder.tokens, ignore_errors=True)
     return folder.final_model
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 class _SharingHost(LocalHost):

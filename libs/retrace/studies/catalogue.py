@@ -52,7 +52,12 @@ STUDIES = {
         "How should the goal picture be joined to the live one?",
         (
             Arm("CrossBlock", {}, _overall(0.90)),
-            Arm("EarlyConv", _VINT, _overall(0.87), note="ViNT, as in the paper"),
+            Arm(
+                "EarlyConv",
+                _VINT,
+                _overall(0.87),
+                note="ViNT, as in the paper, which picks its own subgoals",
+            ),
             Arm("LateConv", {"fusion": "late-conv"}, _overall(0.85)),
             Arm("CatBlock", {"fusion": "cat"}, _overall(0.84)),
             Arm("NoBlock", {"fusion": "none"}, _overall(0.75)),
@@ -83,9 +88,10 @@ STUDIES = {
         "What does DAgger add to behaviour cloning?",
         (
             Arm("DAgger", {}, _overall(0.91, 0.80)),
-            Arm("Cloning", {"beta": 1}, _overall(0.87, 0.23)),
+            Arm("Cloning", {"beta": 1, "shove": 0}, _overall(0.87, 0.23)),
+            Arm("Cloning with pushes", {"beta": 1}),
         ),
-        _in_order("DAgger", "Cloning"),
+        (("DAgger", "Cloning"), ("DAgger", "Cloning with pushes")),
     ),
     "data": Study(
         "Simulation or recorded drives, and how much?",
@@ -93,7 +99,7 @@ STUDIES = {
             Arm("Sim", {}, _overall(robot=0.75)),
             Arm("Drives", {}, _overall(robot=0.44), "drives"),
             Arm("Sim 10%", {}, _overall(robot=0.22), "tenth"),
-            Arm("Mixed", data="mixed"),
+            Arm("Mixed", data="mixed", note="half of its steps are on drives"),
         ),
         _in_order("Sim", "Drives", "Sim 10%"),
     ),
@@ -114,7 +120,7 @@ STUDIES = {
         "Does it hold with a ninth of the light, at the repeat or at teaching?",
         (
             Arm("FAINT", {}, dict.fromkeys(_LIGHTS, Published(robot=1.0))),
-            Arm("ViNT", _VINT, note=_RETRAINED),
+            Arm("ViNT", _VINT, dict.fromkeys(_LIGHTS[1:], Published(robot=0.0)), note=_RETRAINED),
         ),
         _in_order("FAINT", "ViNT"),
         _LIGHTS,

@@ -1,5 +1,6 @@
 """A study's findings as JSON, a table and a plot, each beside the published figures."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -7,52 +8,63 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from retrace.files import atomic_path, write_text
+from retrace.training.recipes import MACHINE_SETTINGS, RECIPES
 
 Row = dict[str, Any]
 TITLES = {"paper": "the paper's protocol", "camera": "camera only"}
 LEGEND = """Success, with its 95% interval and the number of routes. The published figures are from
 Habitat for the paper's protocol, and from the authors' robot for camera only, where reaching the
 last node counted wherever the robot stood; "ended" counts that way too. Only rankings compare.
-Each ranking is tested on the same routes, pooled, with one training run for each row."""
+Each ranking is tested on the same routes, pooled, with one training run for each row. A verdict
+in brackets is on an order that the paper does not give under that protocol."""
 
 
 def write_report(findings: dict[str, Any], question: str, out: Path) -> dict[str, Any]:
     """Return the findings, with the paths of what was written."""
     table, plot, data = (out / f"{findings['study']}.{kind}" for kind in ("md", "png", "json"))
     title = f"{findings['study']} ({findings['size']} size): {question}"
-    parts = f"# {title}", _table(findings["rows"]), LEGEND, _rankings(findings["rankings"])
-    write_text(table, "\n\n".join([*parts, _notes(findings["rows"])]) + "\n")
+    rows = findings["rows"]
+    parts = f"# {title}", _table(rows), LEGEND, _rankings(findings["rankings"], rows)
+    write_text(table, "\n\n".join([*parts, _departures(findings["recipe"]), _notes(rows)]) + "\n")
     write_text(data, json.dumps({"format_version": 1} | findings, indent=1))
-    _draw(findings["rows"], title, plot)
+    _draw(rows, title, plot)
     return findings | {"table": str(table), "plot": str(plot)}
 
 
 def _table(rows: list[Row]) -> str:
-    head = ["Row", "Suite"]
+    head, places = ["Row", "Suite"], _each(rows, "place")
     for title in TITLES.values():
-        head += [f"{title.capitalize()}, {place}" for place in _each(rows, "place")] + ["Published"]
-    lines: dict[tuple[str, str], list[str]] = {}
-    for row in rows:  # They come by protocol, and then by place.
+        head += [f"{title.capitalize()}, {place}" for place in places] + ["Published"]
+    lines: dict[tuple[str, str], dict[tuple[str, str], str]] = {}
+    for row in rows:
         low, high = row["intervals"]["success"]
         cell = f"{row['success']:.2f} ({low:.2f} to {high:.2f}) of {row['routes']}"
-        if row["protocol"] == "paper":
+        if (protocol := row["protocol"]) == "paper":
             cell += f"; SPL {row['spl']:.2f}"
         else:
             cell += f"; ended {row['success'] + row['false_arrival']:.2f}"
-        line = lines.setdefault((row["name"], row["suite"]), [])
-        line.append(cell)
-        if row["place"] == rows[-1]["place"]:
-            line.append("" if row["published"] is None else f"{row['published']:.2f}")
-    return _markdown(head, [[*labels, *cells] for labels, cells in lines.items()])
+        line = lines.setdefault((row["name"], row["suite"]), {})
+        line[protocol, row["place"]] = cell
+        line[protocol, ""] = "" if row["published"] is None else f"{row['published']:.2f}"
+    columns = list(itertools.product(TITLES, [*places, ""]))
+    cells = [[*key, *(line.get(c, "no route") for c in columns)] for key, line in lines.items()]
+    return _markdown(head, cells)
 
 
-def _rankings(rankings: list[Row]) -> str:
-    lines: dict[str, list[str]] = {}
+def _rankings(rankings: list[Row], rows: list[Row]) -> str:
+    names, lines = {row["arm"]: row["name"] for row in rows}, dict[str, list[str]]()
     for each in rankings:
         verdict = "{verdict}: {wins} routes to {losses}, p = {p_value:.2g}".format(**each)
-        lines.setdefault("{better} over {worse}".format(**each), []).append(verdict)
-    head = ["Ranking", *(title.capitalize() for title in TITLES.values())]
+        ranking = f"{names[each['better']]} over {names[each['worse']]}"
+        lines.setdefault(ranking, []).append(verdict if each["in_paper"] else f"({verdict})")
+    head = ["Ranking", *(title.capitalize() for title in TITLES.values()), "Camera only, ended"]
     return _markdown(head, [[ranking, *verdicts] for ranking, verdicts in lines.items()])
+
+
+def _departures(recipe: Row) -> str:
+    paper = RECIPES["paper"].model_dump(exclude=MACHINE_SETTINGS)
+    changed = [f"{name} = {recipe[name]}" for name in paper if recipe[name] != paper[name]]
+    return f"Changes to the recipe `paper`: {', '.join(changed) or 'none'}."
 
 
 def _notes(rows: list[Row]) -> str:

@@ -6,25 +6,33 @@ Every model and every evaluation is kept in the study's folder, so the same comm
 import itertools
 import math
 import sys
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from scipy.stats import binomtest
 
-from retrace.errors import RetraceError
+from retrace.errors import NoRoomError, RetraceError
 from retrace.evaluation.metrics import summarise
 from retrace.evaluation.suite import evaluate, plan_jobs
-from retrace.evaluation.trial import PAPER_RULES, Rules
-from retrace.files import Header, make_folder, write_text
+from retrace.evaluation.trial import PAPER_RULES, Outcome, Rules
+from retrace.files import Header, digest, make_folder, write_text
 from retrace.navigation.bundle import SHIPPED, Bundle
 from retrace.sim.sites import Sources
-from retrace.studies.arms import SIZES, digest, recipe_for, trained
+from retrace.studies.arms import SIZES, recipe_for, trained
 from retrace.studies.catalogue import STUDIES, Arm, Published
 from retrace.studies.report import write_report
 from retrace.training.recipes import Recipe, load_recipe
 
 PROTOCOLS = {"paper": PAPER_RULES, "camera": Rules()}
 ROUTES = {"smoke": 1, "reduced": 20, "paper": 2500}  # In a cell. A user's scenes get half as many.
+# What a ranking is judged on. On the paper's robot, ending at the last node counted anywhere.
+MEASURES = {
+    "paper": ("paper", ("success",)),
+    "camera": ("camera", ("success",)),
+    "ended": ("camera", ("success", "false_arrival")),
+}
 SIGNIFICANCE = 0.05
 DEFAULT = Arm("Retrace", note="the shipped model, with its own training")
 
@@ -33,7 +41,7 @@ class Cell(Header):
     """One model on one suite, under one protocol, in one kind of place."""
 
     summary: dict[str, Any]
-    won: dict[int, bool]  # By route.
+    outcomes: dict[int, Outcome]  # By route. Empty where no route of this suite fits.
 
 
 def run_study(
@@ -59,43 +67,73 @@ def run_study(
     if scenes and scenes != Sources():
         count = max(math.ceil(routes / 2) if places else routes, len(scenes.scene))
         places["scenes"] = scenes, count
+    if base.simulator == "habitat" and not base.scene:
+        raise RetraceError(
+            "--scene says where to evaluate; name the scenes to train in as `scene` and `pointnav` "
+            'in a --config file, or put `simulator = "builtin"` there'
+        )
     if not places:
         raise RetraceError("give the scenes to evaluate in, with --scene and perhaps --episodes")
-    for sources, count in places.values():  # Fail now, not after the training.
-        plan_jobs(sources, routes=count, seed=base.seed)
+    cells = list(itertools.product(study.suites, PROTOCOLS, places))
+    for suite, (sources, count) in itertools.product(study.suites, places.values()):
+        plan_jobs(sources, routes=count, suite=suite, seed=base.seed)  # Fail before the training.
     make_folder(out)
 
-    rows, won, models = [], dict[tuple[str, str], dict[Any, bool]](), dict[Path, str]()
+    rows, arms = [], dict[Path, Arm]()
+    # By arm and measure, then by route. Suites share worlds, so a route's outcomes are summed.
+    scores = defaultdict[tuple[str, str], Counter[tuple[str, int]]](Counter)
     for arm in (*study.arms, DEFAULT):
-        model, notes = SHIPPED, [arm.note]
+        model, label, notes = SHIPPED, arm.name, [arm.note]
         if arm is not DEFAULT:
             _say(progress, f"{arm.name}: training")
             recipe, notes = recipe_for(arm, base, out, progress)
             model = trained(recipe, out, progress)
-        if models.setdefault(model, arm.name) != arm.name:
-            continue  # It already has a row, where it stands in for another.
-        for suite, protocol, place in itertools.product(study.suites, PROTOCOLS, places):
+            if recipe.encoder != arm.changes.get("encoder", recipe.encoder):
+                label = f"{recipe.encoder} for {arm.name}"
+        if arms.setdefault(model, arm) is not arm:
+            continue  # It already has a row, under another name.
+        for suite, protocol, place in cells:
             _say(progress, f"{arm.name}: {suite}, {protocol} protocol, {place}")
             cell = _cell(model, suite, protocol, *places[place], base, out, progress)
-            simulation, robot = arm.published.get(suite, Published())
-            labels = {"name": arm.name, "suite": suite, "protocol": protocol, "place": place}
-            published = simulation if protocol == "paper" else robot
-            rows.append(labels | cell.summary | {"published": published, "notes": notes})
-            outcomes = won.setdefault((arm.name, protocol), {})
-            outcomes |= {(suite, place, route): success for route, success in cell.won.items()}
+            if not cell.outcomes:
+                continue
+            published = _published(arm, suite, protocol)
+            keys = {"arm": arm.name, "suite": suite, "protocol": protocol, "place": place}
+            rows.append(
+                {"name": label} | keys | cell.summary | {"published": published, "notes": notes}
+            )
+            for measure, (its_protocol, counted) in MEASURES.items():
+                for route, outcome in cell.outcomes.items() if its_protocol == protocol else ():
+                    scores[arm.name, measure][place, route] += outcome in counted
+    if not rows:
+        raise RetraceError("no route fits in the scenes; check --up and --scale")
 
-    pairs = *study.rankings, (DEFAULT.name, study.arms[0].name)
+    by_name = {arm.name: arm for arm in arms.values()}
     rankings = [
-        {"better": better, "worse": worse, "protocol": protocol}
-        | judge(won.get((better, protocol), {}), won.get((worse, protocol), {}))
-        for (better, worse), protocol in itertools.product(pairs, PROTOCOLS)
+        {"better": better, "worse": worse, "measure": measure}
+        | {"in_paper": _in_paper(by_name[better], by_name[worse], MEASURES[measure][0])}
+        | judge(scores[better, measure], scores[worse, measure])
+        for better, worse in (*study.rankings, (DEFAULT.name, study.arms[0].name))
+        if better in by_name and worse in by_name
+        for measure in MEASURES
     ]
     findings = {"study": name, "size": size, "recipe": base.model_dump()}
     return write_report(findings | {"rows": rows, "rankings": rankings}, study.question, out)
 
 
-def judge(better: dict[Any, bool], worse: dict[Any, bool]) -> dict[str, Any]:
-    """McNemar's exact test: only routes where one succeeded and the other failed say anything."""
+def _published(arm: Arm, suite: str, protocol: str) -> float | None:
+    simulation, robot = arm.published.get(suite, Published())
+    return simulation if protocol == "paper" else robot
+
+
+def _in_paper(better: Arm, worse: Arm, protocol: str) -> bool:
+    """Whether the paper has figures that put them in this order, under this protocol."""
+    pairs = ([_published(arm, s, protocol) for arm in (better, worse)] for s in better.published)
+    return sum(a - b for a, b in pairs if a is not None and b is not None) > 0
+
+
+def judge(better: Mapping[Any, int], worse: Mapping[Any, int]) -> dict[str, Any]:
+    """The sign test: only routes on which one did better than the other say anything."""
     both = better.keys() & worse.keys()
     wins = sum(better[route] > worse[route] for route in both)
     losses = sum(better[route] < worse[route] for route in both)
@@ -118,9 +156,13 @@ def _cell(
     plan = {"suite": suite, "routes": routes, "seed": base.seed, "rules": PROTOCOLS[protocol]}
     path = out / "cells" / f"{digest((Bundle(model).id, sources, plan))}.json"
     if not path.exists():
-        evaluation = evaluate(model, sources, workers=base.workers, progress=progress, **plan)
-        won = {result.index: result.trial.outcome == "success" for result in evaluation.results}
-        write_text(path, Cell(summary=summarise(evaluation), won=won).model_dump_json())
+        try:
+            evaluation = evaluate(model, sources, workers=base.workers, progress=progress, **plan)
+            outcomes = {result.index: result.trial.outcome for result in evaluation.results}
+            cell = Cell(summary=summarise(evaluation), outcomes=outcomes)
+        except NoRoomError:
+            cell = Cell(summary={}, outcomes={})
+        write_text(path, cell.model_dump_json())
     return Cell.parse(path.read_bytes(), path)
 
 

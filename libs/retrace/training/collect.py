@@ -13,15 +13,14 @@ import cv2
 import numpy as np
 
 from retrace.geometry import Array
-from retrace.navigation.control import WAYPOINT_PERIOD_S, RobotProfile, follow
+from retrace.navigation.control import WAYPOINT_PERIOD_S, RobotProfile
 from retrace.navigation.model import RANGES_M, SECTORS, Model, sector_edges_rad
 from retrace.navigation.pursuit import SAMPLE_M, Track
 from retrace.routes import pictures
 from retrace.sim.body import Body
-from retrace.sim.catalogue import open_scene
+from retrace.sim.catalogue import open_scene, planner_in
 from retrace.sim.floor import FloorMap
 from retrace.sim.oracle import Oracle, widened
-from retrace.sim.planner import Planner
 from retrace.sim.props import Props
 from retrace.sim.scene import Scene
 from retrace.sim.sites import Site
@@ -56,8 +55,11 @@ def collect(task: Task) -> Path:
     kind = None if site else variety.KINDS[task.world % len(variety.KINDS)]
     with closing(open_scene(site or task.world, kind)) as scene:
         height_m = regime.camera_height_m(rng)
-        body = Body(scene.floor_map(max(0.6, height_m + 0.1)), regime.radius_m, *regime.noise)
-        planner = Planner(body.floor, regime.radius_m + regime.margin_m(rng))
+        room_m = max(0.6, height_m + 0.1), regime.radius_m + regime.margin_m(rng)
+        if (planner := planner_in(scene, site or task.world, *room_m)) is None:
+            write_shard(task.shard, task.world, [])
+            return task.shard
+        body = Body(planner.floor, regime.radius_m, *regime.noise)
         props = Props(rng, body.floor)
         routes = [
             regime.teacher(rng).drive(planner, body, rng, site.episode(index) if site else None)
@@ -86,7 +88,7 @@ def _drive(
         for rollout in rollouts:
             rollout.keyframe_tokens = encode_jpegs(model, rollout.taught.jpegs)
     while rollouts:
-        jpegs, waypoints = [rollout.look() for rollout in rollouts], None
+        jpegs, twists = [rollout.look() for rollout in rollouts], None
         if model:
             tokens = encode_jpegs(model, jpegs)
             for rollout, own in zip(rollouts, tokens, strict=True):
@@ -97,10 +99,9 @@ def _drive(
             keyframes = np.stack([rollout.subgoal_tokens() for rollout in rollouts])
             hfov_rad = np.radians([r.taught.camera.hfov_deg for r in rollouts], dtype=np.float32)
             waypoints, state = model.steer(model.match(tokens, keyframes, hfov_rad), state)
+            twists = np.array([model.controller(each, ROBOT) for each in waypoints])
         for index, rollout in enumerate(rollouts):
-            rollout.act(
-                waypoints[index] if waypoints is not None and rng.random() < share else None
-            )
+            rollout.act(twists[index] if twists is not None and rng.random() < share else None)
         going = [not rollout.done for rollout in rollouts]
         rollouts = [rollout for rollout in rollouts if not rollout.done]
         state = {name: value[going] for name, value in state.items()}
@@ -151,11 +152,10 @@ class _Rollout:
         shown = self._regime.shown(self.taught.arcs_m, self._progress[0] * SAMPLE_M)
         return np.asarray(self.keyframe_tokens[shown])
 
-    def act(self, student_waypoints: Array | None) -> None:
+    def act(self, twist: Array | None) -> None:
         """Take the student's step if one is offered and it hits nothing, or else the oracle's."""
         by_student = False
-        if student_waypoints is not None:
-            twist = np.array(follow(student_waypoints, ROBOT))
+        if twist is not None:
             pose, hit = self._body.move(self._pose, twist, WAYPOINT_PERIOD_S, self._rng)
             by_student = not hit
         if not by_student:

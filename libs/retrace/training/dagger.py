@@ -119,12 +119,14 @@ class _Run:
 
     def _tasks(self, rounds: int, sites: list[Site]) -> list[Task]:
         recipe, tasks = self._recipe, []
-        order = np.random.default_rng([recipe.seed, 5]).permutation(len(sites))
+        # Every episode has one turn before any has a second, whatever the size of its floor.
+        visits = [(s, i) for s in sites for i in range(0, len(s.episodes) or 1, recipe.episodes)]
+        order = np.random.default_rng([recipe.seed, 5]).permutation(len(visits))
         for number, (round_index, index) in enumerate(np.ndindex(rounds, recipe.worlds)):
             site = None
-            if sites:  # In turn, each visit with its next episodes.
-                visit, turn = divmod(number, len(sites))
-                site = sites[order[turn]].with_episodes(visit * recipe.episodes, recipe.episodes)
+            if visits:
+                site, first = visits[order[number % len(visits)]]
+                site = site.with_episodes(first, recipe.episodes)
             task = Task(
                 world=world_seed("training", recipe.seed, number),
                 episodes=recipe.episodes,

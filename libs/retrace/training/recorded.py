@@ -3,7 +3,7 @@
 A drive is both the taught route and its repeat. Odometry drifts, but only nearby frames are paired.
 """
 
-import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.files import atomic_path
+from retrace.files import atomic_path, digest
 from retrace.geometry import Array
 from retrace.models.subgoal import FRAMES, STEP_M
 from retrace.navigation.model import MAX_VIEW_HFOV_DEG, SECTORS
@@ -23,7 +23,7 @@ from retrace.training import variety
 from retrace.training.collect import DEPTH_GRID, ORACLE
 from retrace.training.datasets.convert import convert_bags
 from retrace.training.datasets.gnm import find_trajectories
-from retrace.training.datasets.trajectory import Trajectory
+from retrace.training.datasets.trajectory import Trajectory, check
 from retrace.training.recipes import Recipe
 from retrace.training.run import RunFolder
 from retrace.training.shards import Episode, Footage, mount, write_shard
@@ -47,8 +47,12 @@ def checked_drives(recipe: Recipe, for_matcher: bool) -> list[Path]:
     for path in (paths := [Path(name) for name in recipe.drives]):
         if is_bag(path):
             lenses = [open_reel(path).hfov_deg]
-        elif not (lenses := [each.hfov_deg for each in find_trajectories([path])]):
+        elif not (trajectories := find_trajectories([path])):
             raise RetraceError(f"{path} lists no drives to train on; see `retrace datasets check`")
+        elif fault := next(check(trajectories, decode=False), None):
+            raise fault.error()
+        else:
+            lenses = [each.hfov_deg for each in trajectories]
         if for_matcher and None in lenses and not recipe.drives_hfov_deg:
             raise RetraceError(f"the lens of {path} is not known; give --drives-hfov-deg")
     return paths
@@ -61,19 +65,23 @@ def plan_packing(
     paths = []
     for path in drives:
         if is_bag(path):
-            if not (converted := folder.path / "drives" / _digest(path.resolve())).exists():
+            if not (converted := folder.path / "drives" / digest(path.resolve())).exists():
                 with atomic_path(converted) as scratch:
                     convert_bags([path], scratch)
             path = converted
         paths.append(path)
     trajectories = find_trajectories(paths) if paths else []
-    # Shuffled, as training holds only some shards at a time.
-    order = np.random.default_rng(0).permutation(len(trajectories))
-    groups = (order[i : i + DRIVES_PER_SHARD] for i in range(0, len(order), DRIVES_PER_SHARD))
+    # By lot, as training holds only some shards at a time; and by name, so that adding or removing
+    # a drive leaves the other shards as they are.
+    count = 2 ** (len(trajectories) // DRIVES_PER_SHARD).bit_length()
+    groups = defaultdict(list)
+    for each in trajectories:
+        groups[int(digest((each.dataset, each.folder.name)), 16) % count].append(each)
     packings = []
-    for group in ([trajectories[index] for index in group] for group in groups):
-        name = _digest([each.folder.resolve() for each in group])
-        shard = folder.path / "shards" / f"drives-{name}.shard"
+    for _, group in sorted(groups.items()):
+        shard = (
+            folder.path / "shards" / f"drives-{digest([e.folder.resolve() for e in group])}.shard"
+        )
         packings.append(Packing(group, hfov_deg, for_matcher, shard))
     return packings
 
@@ -123,7 +131,3 @@ def _episode(trajectory: Trajectory, packing: Packing, index: int) -> Episode | 
     return Episode(
         footage(keyframes), footage(labelled), labels.astype(np.float32), commands, never, never
     )
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
