@@ -28,7 +28,7 @@ class UnavailableError(RetraceError):
 
 
 class NoRoomError(RetraceError):
-    """A scene has no floor, or no route, where one was looked for."""
+    """A scene has no floor where one was looked for."""
 
 
 def describe(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """Many trials, over generated worlds or a user's scenes, on every core."""
 
+import copy
 import functools
 import itertools
 import os
@@ -13,7 +14,7 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
-from retrace.errors import NoRoomError, RetraceError
+from retrace.errors import RetraceError
 from retrace.evaluation.robot import SimulatedRobot, any_lens
 from retrace.evaluation.scenarios import PHONE, SCENARIOS, Scenario, scenario_name
 from retrace.evaluation.staging import set_stage
@@ -186,7 +187,7 @@ def gather(
                 results.append(named if films <= FILMS else named.without_film())
             bar.update(len(job.indices))
     if not results:
-        raise NoRoomError(
+        raise RetraceError(
             "no route of 5 m or more fits, nor any episode; check --up and --scale, "
             "or give a larger scene"
         )
@@ -195,22 +196,30 @@ def gather(
 
 
 def run_job(model: PathLike | None, job: Job) -> list[Result]:
-    results = []
+    # Films are large, so only the first route and failures keep theirs.
+    return [
+        result if result.index == 0 or result.trial.outcome != "success" else result.without_film()
+        for (result,) in side_by_side([Model.shared(model)], job)
+    ]
+
+
+def side_by_side(models: Sequence[Model], job: Job) -> Iterator[list[Result]]:
+    """Each route's result for every model. It is taught once, and each meets the same noise."""
     for kind, indices in itertools.groupby(job.indices, lambda index: job.scenario(index).world):
         with closing(open_scene(job.scene, kind)) as scene:
             for index in indices:
-                if (robot := taught_robot(scene, job, index)) is None:
+                if (taught := taught_robot(scene, job, index)) is None:
                     continue
-                navigator = navigator_for(robot, Model.shared(model), job.rules)
-                trial = run_trial(robot, navigator.step, job.rules)
-                plan = plan_view(
-                    robot.body.floor, np.vstack([trial.taught_poses, trial.driven_poses])
-                )
-                result = Result(scene_name(job.scene, kind), index, trial, plan)
-                # Films are large, so only the first route and failures keep theirs.
-                filmed = index == 0 or trial.outcome != "success"
-                results.append(result if filmed else result.without_film())
-    return results
+                results = []
+                for model in models:
+                    robot = copy.copy(taught)
+                    robot.rng = copy.deepcopy(taught.rng)
+                    robot.stage = replace(taught.stage, walker=copy.copy(taught.stage.walker))
+                    trial = run_trial(robot, navigator_for(robot, model, job.rules).step, job.rules)
+                    poses = np.vstack([trial.taught_poses, trial.driven_poses])
+                    plan = plan_view(robot.body.floor, poses)
+                    results.append(Result(scene_name(job.scene, kind), index, trial, plan))
+                yield results
 
 
 def taught_robot(scene: Scene, job: Job, index: int) -> SimulatedRobot | None:

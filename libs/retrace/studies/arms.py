@@ -73,7 +73,7 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
         values["drives"] = (str(drives),)
         notes.append("recorded simulated drives, not real ones, with goals at most 0.75 m ahead")
     if values["shove"] and values["beta"] == 1:
-        notes.append("it has the same random pushes as DAgger, which the paper's had not")
+        notes.append("the same random pushes as DAgger, which the paper does not use")
     if arm.data == "tenth":
         values |= {"worlds": tenth, "epochs": 3 * base.epochs}
     if arm.data == "drives":

@@ -47,7 +47,10 @@ def _table(rows: list[Row]) -> str:
         line[protocol, row["place"]] = cell
         line[protocol, ""] = "" if row["published"] is None else f"{row['published']:.2f}"
     columns = list(itertools.product(TITLES, [*places, ""]))
-    cells = [[*key, *(line.get(c, "no route") for c in columns)] for key, line in lines.items()]
+    keys = (
+        key for key in itertools.product(_each(rows, "name"), _each(rows, "suite")) if key in lines
+    )
+    cells = [[*key, *(lines[key].get(column, "no route") for column in columns)] for key in keys]
     return _markdown(head, cells)
 
 

@@ -9,21 +9,21 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scipy.stats import binomtest
 
-from retrace.errors import NoRoomError, RetraceError
-from retrace.evaluation.metrics import summarise
-from retrace.evaluation.suite import evaluate, plan_jobs
-from retrace.evaluation.trial import PAPER_RULES, Outcome, Rules
-from retrace.files import Header, digest, make_folder, write_text
-from retrace.navigation.bundle import SHIPPED, Bundle
+from retrace.errors import RetraceError
+from retrace.evaluation.suite import plan_jobs
+from retrace.evaluation.trial import PAPER_RULES, Rules
+from retrace.files import make_folder
+from retrace.navigation.bundle import SHIPPED
 from retrace.sim.sites import Sources
 from retrace.studies.arms import SIZES, recipe_for, trained
 from retrace.studies.catalogue import STUDIES, Arm, Published
+from retrace.studies.cells import driven
 from retrace.studies.report import write_report
-from retrace.training.recipes import Recipe, load_recipe
+from retrace.training.recipes import load_recipe
 
 PROTOCOLS = {"paper": PAPER_RULES, "camera": Rules()}
 ROUTES = {"smoke": 1, "reduced": 20, "paper": 2500}  # In a cell. A user's scenes get half as many.
@@ -37,11 +37,10 @@ SIGNIFICANCE = 0.05
 DEFAULT = Arm("Retrace", note="the shipped model, with its own training")
 
 
-class Cell(Header):
-    """One model on one suite, under one protocol, in one kind of place."""
-
-    summary: dict[str, Any]
-    outcomes: dict[int, Outcome]  # By route. Empty where no route of this suite fits.
+class _Entrant(NamedTuple):
+    arm: Arm
+    label: str
+    notes: list[str]
 
 
 def run_study(
@@ -74,41 +73,38 @@ def run_study(
         )
     if not places:
         raise RetraceError("give the scenes to evaluate in, with --scene and perhaps --episodes")
-    cells = list(itertools.product(study.suites, PROTOCOLS, places))
     for suite, (sources, count) in itertools.product(study.suites, places.values()):
         plan_jobs(sources, routes=count, suite=suite, seed=base.seed)  # Fail before the training.
     make_folder(out)
 
-    rows, arms = [], dict[Path, Arm]()
+    entrants: dict[Path, _Entrant] = {}  # An arm whose model has a row already gets no second.
+    for arm in study.arms:
+        _say(progress, f"{arm.name}: training")
+        recipe, notes = recipe_for(arm, base, out, progress)
+        stood_in = recipe.encoder != arm.changes.get("encoder", recipe.encoder)
+        label = f"{recipe.encoder} for {arm.name}" if stood_in else arm.name
+        entrants.setdefault(trained(recipe, out, progress), _Entrant(arm, label, notes))
+    entrants[SHIPPED] = _Entrant(DEFAULT, DEFAULT.name, [DEFAULT.note])
+
+    rows = []
     # By arm and measure, then by route. Suites share worlds, so a route's outcomes are summed.
     scores = defaultdict[tuple[str, str], Counter[tuple[str, int]]](Counter)
-    for arm in (*study.arms, DEFAULT):
-        model, label, notes = SHIPPED, arm.name, [arm.note]
-        if arm is not DEFAULT:
-            _say(progress, f"{arm.name}: training")
-            recipe, notes = recipe_for(arm, base, out, progress)
-            model = trained(recipe, out, progress)
-            if recipe.encoder != arm.changes.get("encoder", recipe.encoder):
-                label = f"{recipe.encoder} for {arm.name}"
-        if arms.setdefault(model, arm) is not arm:
-            continue  # It already has a row, under another name.
-        for suite, protocol, place in cells:
-            _say(progress, f"{arm.name}: {suite}, {protocol} protocol, {place}")
-            cell = _cell(model, suite, protocol, *places[place], base, out, progress)
-            if not cell.outcomes:
-                continue
-            published = _published(arm, suite, protocol)
+    for suite, protocol, place in itertools.product(study.suites, PROTOCOLS, places):
+        _say(progress, f"{suite}, {protocol} protocol, {place}")
+        sources, count = places[place]
+        plan = {"suite": suite, "routes": count, "seed": base.seed, "rules": PROTOCOLS[protocol]}
+        cells = driven(list(entrants), sources, plan, out, base.workers, progress)
+        for (arm, label, notes), cell in zip(entrants.values(), cells, strict=True):
             keys = {"arm": arm.name, "suite": suite, "protocol": protocol, "place": place}
-            rows.append(
-                {"name": label} | keys | cell.summary | {"published": published, "notes": notes}
-            )
+            beside = {"published": _published(arm, suite, protocol), "notes": notes}
+            rows += [{"name": label} | keys | cell.summary | beside] * bool(cell.outcomes)
             for measure, (its_protocol, counted) in MEASURES.items():
                 for route, outcome in cell.outcomes.items() if its_protocol == protocol else ():
                     scores[arm.name, measure][place, route] += outcome in counted
     if not rows:
         raise RetraceError("no route fits in the scenes; check --up and --scale")
 
-    by_name = {arm.name: arm for arm in arms.values()}
+    by_name = {arm.name: arm for arm, *_ in entrants.values()}
     rankings = [
         {"better": better, "worse": worse, "measure": measure}
         | {"in_paper": _in_paper(by_name[better], by_name[worse], MEASURES[measure][0])}
@@ -141,29 +137,6 @@ def judge(better: Mapping[Any, int], worse: Mapping[Any, int]) -> dict[str, Any]
     verdict = "holds" if wins > losses else "does not hold"
     verdict = verdict if p_value < SIGNIFICANCE else "undecided"
     return {"verdict": verdict, "wins": wins, "losses": losses, "p_value": p_value}
-
-
-def _cell(
-    model: Path,
-    suite: str,
-    protocol: str,
-    sources: Sources,
-    routes: int,
-    base: Recipe,
-    out: Path,
-    progress: bool,
-) -> Cell:
-    plan = {"suite": suite, "routes": routes, "seed": base.seed, "rules": PROTOCOLS[protocol]}
-    path = out / "cells" / f"{digest((Bundle(model).id, sources, plan))}.json"
-    if not path.exists():
-        try:
-            evaluation = evaluate(model, sources, workers=base.workers, progress=progress, **plan)
-            outcomes = {result.index: result.trial.outcome for result in evaluation.results}
-            cell = Cell(summary=summarise(evaluation), outcomes=outcomes)
-        except NoRoomError:
-            cell = Cell(summary={}, outcomes={})
-        write_text(path, cell.model_dump_json())
-    return Cell.parse(path.read_bytes(), path)
 
 
 def _say(progress: bool, text: str) -> None:
