@@ -14,14 +14,14 @@ from retrace.geometry import compose, relative
 from retrace.mapping.agent import Parts
 from retrace.mapping.corrector import PoseCorrector
 from retrace.mapping.driving import training_venues
-from retrace.mapping.egocentric import CELL_M, EXPLORED, OBSTACLE, REACH_M, project
+from retrace.mapping.egocentric import CAMERA, CELL_M, EXPLORED, OBSTACLE, REACH_M, project
 from retrace.mapping.estimator import PoseEstimator
 from retrace.mapping.fusion import Canvas, integrate
 from retrace.mapping.maps import GlobalMap
 from retrace.mapping.marching import NEVER, march
 from retrace.mapping.networks import GlobalPolicy, LocalPolicy, RgbMapper, log_probability
 from retrace.mapping.ppo import clipped_loss
-from retrace.mapping.recipes import CAMERA, SIZES, Pretraining
+from retrace.mapping.recipes import SIZES, Pretraining
 from retrace.mapping.rover import Noise
 from retrace.mapping.runs import chain
 from retrace.mapping.scores import map_scores

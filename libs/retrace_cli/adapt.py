@@ -1,14 +1,24 @@
 """`retrace adapt`."""
 
 import argparse
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from retrace.errors import RetraceError
-from retrace.mapping.folder import CORRECTOR_FILE, MAP_FILE, REPORT_FILE, Results
-from retrace.mapping.progress import Bars, Report
-from retrace.mapping.recipes import RECIPES, AdaptRecipe, BagSource, load_recipe
+from retrace.errors import RetraceError, StateError
+from retrace.files import digest, refuse_full_folder
+from retrace.mapping.folder import (
+    CORRECTOR_FILE,
+    MAP_FILE,
+    REPORT_FILE,
+    RESULTS_FILE,
+    SETTINGS_FILE,
+    Results,
+    claimed,
+)
+from retrace.mapping.progress import Bars, Progress, Report
+from retrace.mapping.recipes import MACHINE_SETTINGS, RECIPES, AdaptRecipe, BagSource, load_recipe
 from retrace_cli.output import Commands, Output, add_record_options, record_values, table
 
 FIGURES = ("position_error_m", "heading_error_deg", "map_iou", "coverage_m2")
@@ -21,6 +31,9 @@ def add_commands(commands: Commands) -> None:
     adapt.add_argument("recipe", help=", ".join(RECIPES))
     adapt.add_argument("--out", required=True, metavar="DIR", help="the run's folder")
     adapt.add_argument("--config", type=Path, metavar="FILE", help="TOML that changes the recipe")
+    adapt.add_argument(
+        "--remote", action="store_true", help="on the trainer that `./just up` starts"
+    )
     add_record_options(
         adapt.add_argument_group("a real robot, in place of the simulator"), BagSource
     )
@@ -34,8 +47,14 @@ def _adapt(options: argparse.Namespace) -> Output:
     source, out = BagSource(**record_values(options, BagSource)), Path(options.out)
     if not source.bag and source != BagSource():
         raise RetraceError("topics are those of a bag; give --bag too")
+    if source.bag and options.remote:
+        raise RetraceError("a bag is adapted to where it lies; drop --remote")
     with closing(Bars()) as bars:
-        results = _adapt_here(recipe, source, out, bars)
+        results = (
+            _adapt_remotely(recipe, out, bars)
+            if options.remote
+            else _adapt_here(recipe, source, out, bars)
+        )
     files = {"report": REPORT_FILE, "corrector": CORRECTOR_FILE, "map": MAP_FILE}
     paths = {name: str(out / file) for name, file in files.items() if (out / file).exists()}
     lines = [_table(results, FIGURES if not source.bag else ("disagreement",)), ""]
@@ -57,6 +76,34 @@ def _adapt_here(recipe: AdaptRecipe, source: BagSource, out: Path, report: Repor
         if source.bag
         else run_protocol(recipe, out, report)
     )
+
+
+def _adapt_remotely(recipe: AdaptRecipe, out: Path, report: Report) -> Results:
+    """The run is named for its settings, so the same command again joins or resumes it."""
+    from retrace_rpc import wire
+    from retrace_rpc.clients.trainer import TrainerClient
+    from retrace_rpc.settings import Settings
+    from retrace_rpc.v1 import trainer_pb2
+
+    trainer = TrainerClient(Settings.from_environment())
+    name = f"adapt-{digest(recipe.model_dump(exclude=MACHINE_SETTINGS))}"
+    if not (out / SETTINGS_FILE).exists():
+        refuse_full_folder(out)
+    run = trainer.start_adaptation(name, recipe)  # If it is refused, the folder stays as it was.
+    with claimed(out, {"remote_run": name}):
+        if run.state != trainer_pb2.RUN_STATE_SUCCEEDED:
+            trainer.resume(name)
+        print(f"Watching {name}, which goes on after Ctrl-C.", file=sys.stderr)
+        for run in trainer.watch(name):
+            if (now := run.progress).stage:
+                loss = wire.optional(now, "loss")
+                report(Progress(stage=now.stage, done=now.done, total=now.total, loss=loss))
+        if run.state != trainer_pb2.RUN_STATE_SUCCEEDED:
+            raise StateError(
+                f"{name} stopped: {run.reason or 'cancelled'}; this command resumes it"
+            )
+        trainer.pull_adaptation(run.model, out)
+    return Results.parse((out / RESULTS_FILE).read_bytes(), out / RESULTS_FILE)
 
 
 def _table(results: Results, figures: tuple[str, ...]) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 from retrace.errors import RetraceError
 from retrace.files import Header, PathLike
 from retrace.geometry import Array, compose
+from retrace.mapping.egocentric import CAMERA
 from retrace.mapping.matching import ScanMatcher
-from retrace.mapping.recipes import CAMERA, SIZES, Size
+from retrace.mapping.recipes import SIZES, Size
 from retrace.mapping.runs import Run
 from retrace.mapping.weights import Weights, load_weights, save_weights, under, within
 from retrace.sim.scene import Camera

@@ -13,6 +13,7 @@ from numpy.random import Generator
 from retrace.errors import RetraceError
 from retrace.mapping.agent import Agent, Parts
 from retrace.mapping.corrector import PoseCorrector
+from retrace.mapping.egocentric import camera_of
 from retrace.mapping.recipes import Pretraining
 from retrace.mapping.rover import Ground, Noise, Rover
 from retrace.mapping.runs import Run, Truth, load_all, save_all
@@ -55,7 +56,7 @@ class Venue:
         self, ground: Ground, rng: Generator, noise: Noise, parts: Parts, corrector: PoseCorrector
     ) -> Agent:
         for_rover, for_agent = rng.spawn(2)
-        rover = Rover(ground, self.settings.camera(), noise, for_rover)
+        rover = Rover(ground, camera_of(self.settings), noise, for_rover)
         return Agent(rover, parts, corrector, for_agent)
 
 

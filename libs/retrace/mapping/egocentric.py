@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 
 from retrace.geometry import Array
+from retrace.mapping.recipes import Pretraining
 from retrace.sim.scene import Camera
 
 CELL_M, SIDE = 0.05, 64
@@ -19,6 +20,17 @@ FIRST_CELL_M = np.array([CELL_M, CELL_M - REACH_M]) / 2  # The centre of cell [0
 OBSTACLE, EXPLORED = 0, 1
 SURE = 128  # From this value up, a channel says yes.
 OBSTACLE_HEIGHTS_M = (0.25, 1.5)
+CAMERA = Camera(hfov_deg=90, height_m=1.25, width_px=128, height_px=128)
+
+
+def camera_of(settings: Pretraining) -> Camera:
+    hfov_deg, height_m = (
+        settings.hfov or CAMERA.hfov_deg,
+        settings.camera_height_m or CAMERA.height_m,
+    )
+    return Camera(
+        hfov_deg, height_m, settings.camera_pitch_deg, CAMERA.width_px, settings.camera_rows
+    )
 
 
 def project(depth_m: Array, camera: Camera) -> Array:

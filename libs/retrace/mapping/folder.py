@@ -65,10 +65,12 @@ def claimed(path: Path, settings: dict[str, Any]) -> Iterator[None]:
                 raise RetraceError(f"{path} holds other files; name a new or empty folder")
             write_text(file, _Settings(settings=settings).model_dump_json(indent=2))
         begun = _Settings.parse(file.read_bytes(), file).settings
+        if begun.keys() != settings.keys():
+            raise RetraceError(f"{path} holds another kind of run; name a new or empty folder")
         for name, value in settings.items():
-            if begun.get(name) != value:
+            if begun[name] != value:
                 raise RetraceError(
-                    f"{path} was begun with {name} = {begun.get(name)}, not {value}; resume it "
+                    f"{path} was begun with {name} = {begun[name]}, not {value}; resume it "
                     "with its own settings, or name a new folder"
                 )
         for scratch in list(path.rglob(".*.partial")):  # Left by a kill.

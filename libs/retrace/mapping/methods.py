@@ -11,6 +11,7 @@ from retrace.files import write_text
 from retrace.mapping import supervised
 from retrace.mapping.adaptation import adapt
 from retrace.mapping.corrector import PoseCorrector
+from retrace.mapping.egocentric import camera_of
 from retrace.mapping.fitting import Session
 from retrace.mapping.networks import part_file, read_part
 from retrace.mapping.progress import Outcome, Report
@@ -68,7 +69,7 @@ class Lesson:
         recipe = self.recipe
         mapper = read_part(self.pretrained, "mapper") if recipe.mapper == "rgb" else {}
         bare = PoseCorrector.load(self.output)
-        return replace(bare, networks=recipe.networks, camera=recipe.camera(), mapper=mapper)
+        return replace(bare, networks=recipe.networks, camera=camera_of(recipe), mapper=mapper)
 
     def outcome(self) -> Outcome | None:
         path = self.output.with_suffix(".json")

@@ -89,10 +89,8 @@ def _teach(
     """Each method, fitted to each group of trips."""
     lessons: dict[str, list[Lesson]] = {}
     for index, group in enumerate(groups):
-        trips, folder = (
-            [run for each in group for run in each.runs()],
-            out / "correctors" / f"{index:03d}",
-        )
+        trips = [run for each in group for run in each.runs()]
+        folder = out / "correctors" / f"{index:03d}"
         for name, method, settings in _variants(recipe):
             lesson = Lesson(name, method, settings, folder, recipe.pretrained_folder(out))
             lesson.learn(trips, functools.partial(_truths, group), report)

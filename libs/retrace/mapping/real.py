@@ -12,6 +12,7 @@ from retrace.files import write_text
 from retrace.geometry import Array, relative
 from retrace.mapping import figures
 from retrace.mapping.corrector import PoseCorrector
+from retrace.mapping.egocentric import CAMERA, camera_of
 from retrace.mapping.folder import (
     CORRECTOR_FILE,
     MAP_FILE,
@@ -26,7 +27,7 @@ from retrace.mapping.methods import Lesson, default_method, outcome_figures
 from retrace.mapping.networks import read_part
 from retrace.mapping.pretraining import pretrain
 from retrace.mapping.progress import Progress, Report
-from retrace.mapping.recipes import CAMERA, MACHINE_SETTINGS, NEED_TRUTH, AdaptRecipe, BagSource
+from retrace.mapping.recipes import MACHINE_SETTINGS, NEED_TRUTH, AdaptRecipe, BagSource
 from retrace.mapping.report import write_report
 from retrace.mapping.runs import Run, chain, load_all, save_all
 from retrace.mapping.tracker import eyes, is_step
@@ -58,7 +59,7 @@ def adapt_to_bag(
         if not (path := out / "recordings" / "bag.npz").exists():
             mapper = read_part(pretrained, "mapper") if recipe.mapper == "rgb" else {}
             see = eyes(
-                PoseCorrector(networks=recipe.networks, camera=recipe.camera(), mapper=mapper)
+                PoseCorrector(networks=recipe.networks, camera=camera_of(recipe), mapper=mapper)
             )
             reel = reel._replace(shots=itertools.chain([first], reel.shots))
             save_all(path, [_in_steps(reel, odometry, see, report)])
@@ -103,15 +104,8 @@ def round_trips(drive: Run, steps: int) -> list[Run]:
     for before, turn, after in zip(ends, turns, ends[2:], strict=False):
         first, last = max(before, turn - steps // 2), min(after, turn + steps // 2)
         if np.diff(gone_m[[first, turn, last]]).min() >= LEAST_LEG_M:
-            part = slice(first, last)
-            trips.append(
-                Run(
-                    drive.maps[first : last + 1],
-                    drive.odometry[part],
-                    drive.actions[part],
-                    turn - first,
-                )
-            )
+            part, maps = slice(first, last), drive.maps[first : last + 1]
+            trips.append(Run(maps, drive.odometry[part], drive.actions[part], turn - first))
     if not trips:
         raise RetraceError(
             f"the bag holds no round trip in its {gone_m[-1]:.1f} m; record the robot driving "

@@ -9,7 +9,6 @@ from pydantic import Field, field_validator
 from retrace.errors import RetraceError
 from retrace.files import Record, read_toml
 from retrace.sim.actuation import ActuationKind
-from retrace.sim.scene import Camera
 from retrace.sim.seeds import MAX_SEED
 from retrace.sim.sites import Sources
 
@@ -27,7 +26,6 @@ Method = Literal[
 METHODS: tuple[Method, ...] = get_args(Method)
 NEED_TRUTH = ("ground_truth", "domain_randomisation", "constant_ground_truth")
 MACHINE_SETTINGS = {"workers"}  # These may change when a run is resumed.
-CAMERA = Camera(hfov_deg=90, height_m=1.25, width_px=128, height_px=128)
 
 
 class Sizes(NamedTuple):
@@ -94,7 +92,7 @@ class Pretraining(Sources):
         default=None, gt=0, le=3, description="1.25; a bag needs it"
     )
     camera_pitch_deg: float = Field(default=0, ge=-60, le=60, description="positive looks up")
-    camera_rows: int = _count(CAMERA.height_px, "to its 128 columns; a bag has its own", 16, 512)
+    camera_rows: int = _count(128, "to its 128 columns; a bag has its own", 16, 512)
     steps: int = _count(100, "in a round trip, and in a run that is trained on", 50, 2000)
     networks: Size = Field(default="reduced", description="reduced or published")
     mapper: Literal["depth", "rgb"] = Field(default="depth", description="depth or rgb")
@@ -119,10 +117,6 @@ class Pretraining(Sources):
     def learned_parts(self) -> list[str]:
         learned = self.mapper == "rgb", self.steering == "learned", self.goals == "ppo"
         return list(itertools.compress(("mapper", "steering", "goals"), learned))
-
-    def camera(self) -> Camera:
-        hfov_deg, height_m = self.hfov or CAMERA.hfov_deg, self.camera_height_m or CAMERA.height_m
-        return Camera(hfov_deg, height_m, self.camera_pitch_deg, CAMERA.width_px, self.camera_rows)
 
 
 class AdaptRecipe(Fitting, Pretraining):

@@ -1,11 +1,15 @@
 """Runs and evaluations on the trainer service."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from retrace.errors import UnavailableError
 from retrace.evaluation.suite import Job, Result
+from retrace.files import atomic_path, checked_name
+from retrace.mapping.recipes import AdaptRecipe
 from retrace.training.recipes import Recipe
 from retrace_rpc import wire, wire_trials
 from retrace_rpc.channels import CALL_S, TRANSFER_S, open_channel
@@ -30,6 +34,18 @@ class TrainerClient:
             name=name, recipe=wire.pack(recipe_pb2.Recipe, recipe.model_dump())
         )
         return self._stub.StartRun(request, timeout=CALL_S).run
+
+    @translated("trainer")
+    def start_adaptation(self, name: str, recipe: AdaptRecipe) -> pb.Run:
+        request = pb.StartRunRequest(name=name, adaptation_json=recipe.model_dump_json())
+        return self._stub.StartRun(request, timeout=CALL_S).run
+
+    @translated("trainer")
+    def pull_adaptation(self, identity: str, folder: Path) -> None:
+        parts = self._stub.PullAdaptation(pb.PullAdaptationRequest(id=identity), timeout=TRANSFER_S)
+        for name, chunks in itertools.groupby(parts, lambda part: part.file):
+            with atomic_path(folder / checked_name(name, "file")) as scratch:
+                scratch.write_bytes(b"".join(part.chunk for part in chunks))
 
     def watch(self, name: str) -> Iterator[pb.Run]:
         """Yield the run until it ends. After the first answer, it waits out a restart."""

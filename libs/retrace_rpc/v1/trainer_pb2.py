@@ -26,47 +26,51 @@ from retrace_rpc.v1 import evaluation_pb2 as retrace_dot_v1_dot_evaluation__pb2
 from retrace_rpc.v1 import recipe_pb2 as retrace_dot_v1_dot_recipe__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18retrace/v1/trainer.proto\x12\nretrace.v1\x1a\x1bretrace/v1/evaluation.proto\x1a\x17retrace/v1/recipe.proto\"q\n\x08Progress\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0e\n\x06rounds\x18\x02 \x01(\r\x12\r\n\x05stage\x18\x03 \x01(\t\x12\x0c\n\x04\x64one\x18\x04 \x01(\r\x12\r\n\x05total\x18\x05 \x01(\r\x12\x11\n\x04loss\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_loss\"\xb5\x01\n\x03Run\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06recipe\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Recipe\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.retrace.v1.RunState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x14.retrace.v1.Progress\x12\r\n\x05model\x18\x06 \x01(\t\x12\x10\n\x08log_json\x18\x07 \x01(\t\"C\n\x0fStartRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06recipe\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Recipe\"0\n\x10StartRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\"\x1f\n\x0fWatchRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"0\n\x10WatchRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\"\x11\n\x0fListRunsRequest\"0\n\x10ListRunsResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\" \n\x10\x43\x61ncelRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11\x43\x61ncelRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\" \n\x10ResumeRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11ResumeRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\" \n\x10\x44\x65leteRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11\x44\x65leteRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\"D\n\x0f\x45valuateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x06trials\x18\x02 \x03(\x0b\x32\x12.retrace.v1.Trials\"=\n\x10\x45valuateResponse\x12)\n\x07results\x18\x01 \x01(\x0b\x32\x18.retrace.v1.TrialResults*\x9a\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10RUN_STATE_QUEUED\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05\x32\x90\x04\n\x0eTrainerService\x12\x45\n\x08StartRun\x12\x1b.retrace.v1.StartRunRequest\x1a\x1c.retrace.v1.StartRunResponse\x12G\n\x08WatchRun\x12\x1b.retrace.v1.WatchRunRequest\x1a\x1c.retrace.v1.WatchRunResponse0\x01\x12G\n\x08ListRuns\x12\x1b.retrace.v1.ListRunsRequest\x1a\x1c.retrace.v1.ListRunsResponse0\x01\x12H\n\tCancelRun\x12\x1c.retrace.v1.CancelRunRequest\x1a\x1d.retrace.v1.CancelRunResponse\x12H\n\tResumeRun\x12\x1c.retrace.v1.ResumeRunRequest\x1a\x1d.retrace.v1.ResumeRunResponse\x12H\n\tDeleteRun\x12\x1c.retrace.v1.DeleteRunRequest\x1a\x1d.retrace.v1.DeleteRunResponse\x12G\n\x08\x45valuate\x12\x1b.retrace.v1.EvaluateRequest\x1a\x1c.retrace.v1.EvaluateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18retrace/v1/trainer.proto\x12\nretrace.v1\x1a\x1bretrace/v1/evaluation.proto\x1a\x17retrace/v1/recipe.proto\"q\n\x08Progress\x12\r\n\x05round\x18\x01 \x01(\r\x12\x0e\n\x06rounds\x18\x02 \x01(\r\x12\r\n\x05stage\x18\x03 \x01(\t\x12\x0c\n\x04\x64one\x18\x04 \x01(\r\x12\r\n\x05total\x18\x05 \x01(\r\x12\x11\n\x04loss\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_loss\"\xce\x01\n\x03Run\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06recipe\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Recipe\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.retrace.v1.RunState\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12&\n\x08progress\x18\x05 \x01(\x0b\x32\x14.retrace.v1.Progress\x12\r\n\x05model\x18\x06 \x01(\t\x12\x10\n\x08log_json\x18\x07 \x01(\t\x12\x17\n\x0f\x61\x64\x61ptation_json\x18\x08 \x01(\t\"\\\n\x0fStartRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x06recipe\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Recipe\x12\x17\n\x0f\x61\x64\x61ptation_json\x18\x03 \x01(\t\"0\n\x10StartRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\"\x1f\n\x0fWatchRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"0\n\x10WatchRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\"\x11\n\x0fListRunsRequest\"0\n\x10ListRunsResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\" \n\x10\x43\x61ncelRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11\x43\x61ncelRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\" \n\x10ResumeRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11ResumeRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\" \n\x10\x44\x65leteRunRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"1\n\x11\x44\x65leteRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retrace.v1.Run\"D\n\x0f\x45valuateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x06trials\x18\x02 \x03(\x0b\x32\x12.retrace.v1.Trials\"=\n\x10\x45valuateResponse\x12)\n\x07results\x18\x01 \x01(\x0b\x32\x18.retrace.v1.TrialResults\"#\n\x15PullAdaptationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"5\n\x16PullAdaptationResponse\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\r\n\x05\x63hunk\x18\x02 \x01(\x0c*\x9a\x01\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10RUN_STATE_QUEUED\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x17\n\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n\x10RUN_STATE_FAILED\x10\x04\x12\x17\n\x13RUN_STATE_CANCELLED\x10\x05\x32\xeb\x04\n\x0eTrainerService\x12\x45\n\x08StartRun\x12\x1b.retrace.v1.StartRunRequest\x1a\x1c.retrace.v1.StartRunResponse\x12G\n\x08WatchRun\x12\x1b.retrace.v1.WatchRunRequest\x1a\x1c.retrace.v1.WatchRunResponse0\x01\x12G\n\x08ListRuns\x12\x1b.retrace.v1.ListRunsRequest\x1a\x1c.retrace.v1.ListRunsResponse0\x01\x12H\n\tCancelRun\x12\x1c.retrace.v1.CancelRunRequest\x1a\x1d.retrace.v1.CancelRunResponse\x12H\n\tResumeRun\x12\x1c.retrace.v1.ResumeRunRequest\x1a\x1d.retrace.v1.ResumeRunResponse\x12H\n\tDeleteRun\x12\x1c.retrace.v1.DeleteRunRequest\x1a\x1d.retrace.v1.DeleteRunResponse\x12G\n\x08\x45valuate\x12\x1b.retrace.v1.EvaluateRequest\x1a\x1c.retrace.v1.EvaluateResponse0\x01\x12Y\n\x0ePullAdaptation\x12!.retrace.v1.PullAdaptationRequest\x1a\".retrace.v1.PullAdaptationResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retrace_rpc.v1.trainer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RUNSTATE']._serialized_start=1053
-  _globals['_RUNSTATE']._serialized_end=1207
+  _globals['_RUNSTATE']._serialized_start=1195
+  _globals['_RUNSTATE']._serialized_end=1349
   _globals['_PROGRESS']._serialized_start=94
   _globals['_PROGRESS']._serialized_end=207
   _globals['_RUN']._serialized_start=210
-  _globals['_RUN']._serialized_end=391
-  _globals['_STARTRUNREQUEST']._serialized_start=393
-  _globals['_STARTRUNREQUEST']._serialized_end=460
-  _globals['_STARTRUNRESPONSE']._serialized_start=462
-  _globals['_STARTRUNRESPONSE']._serialized_end=510
-  _globals['_WATCHRUNREQUEST']._serialized_start=512
-  _globals['_WATCHRUNREQUEST']._serialized_end=543
-  _globals['_WATCHRUNRESPONSE']._serialized_start=545
-  _globals['_WATCHRUNRESPONSE']._serialized_end=593
-  _globals['_LISTRUNSREQUEST']._serialized_start=595
-  _globals['_LISTRUNSREQUEST']._serialized_end=612
-  _globals['_LISTRUNSRESPONSE']._serialized_start=614
-  _globals['_LISTRUNSRESPONSE']._serialized_end=662
-  _globals['_CANCELRUNREQUEST']._serialized_start=664
-  _globals['_CANCELRUNREQUEST']._serialized_end=696
-  _globals['_CANCELRUNRESPONSE']._serialized_start=698
-  _globals['_CANCELRUNRESPONSE']._serialized_end=747
-  _globals['_RESUMERUNREQUEST']._serialized_start=749
-  _globals['_RESUMERUNREQUEST']._serialized_end=781
-  _globals['_RESUMERUNRESPONSE']._serialized_start=783
-  _globals['_RESUMERUNRESPONSE']._serialized_end=832
-  _globals['_DELETERUNREQUEST']._serialized_start=834
-  _globals['_DELETERUNREQUEST']._serialized_end=866
-  _globals['_DELETERUNRESPONSE']._serialized_start=868
-  _globals['_DELETERUNRESPONSE']._serialized_end=917
-  _globals['_EVALUATEREQUEST']._serialized_start=919
-  _globals['_EVALUATEREQUEST']._serialized_end=987
-  _globals['_EVALUATERESPONSE']._serialized_start=989
-  _globals['_EVALUATERESPONSE']._serialized_end=1050
-  _globals['_TRAINERSERVICE']._serialized_start=1210
-  _globals['_TRAINERSERVICE']._serialized_end=1738
+  _globals['_RUN']._serialized_end=416
+  _globals['_STARTRUNREQUEST']._serialized_start=418
+  _globals['_STARTRUNREQUEST']._serialized_end=510
+  _globals['_STARTRUNRESPONSE']._serialized_start=512
+  _globals['_STARTRUNRESPONSE']._serialized_end=560
+  _globals['_WATCHRUNREQUEST']._serialized_start=562
+  _globals['_WATCHRUNREQUEST']._serialized_end=593
+  _globals['_WATCHRUNRESPONSE']._serialized_start=595
+  _globals['_WATCHRUNRESPONSE']._serialized_end=643
+  _globals['_LISTRUNSREQUEST']._serialized_start=645
+  _globals['_LISTRUNSREQUEST']._serialized_end=662
+  _globals['_LISTRUNSRESPONSE']._serialized_start=664
+  _globals['_LISTRUNSRESPONSE']._serialized_end=712
+  _globals['_CANCELRUNREQUEST']._serialized_start=714
+  _globals['_CANCELRUNREQUEST']._serialized_end=746
+  _globals['_CANCELRUNRESPONSE']._serialized_start=748
+  _globals['_CANCELRUNRESPONSE']._serialized_end=797
+  _globals['_RESUMERUNREQUEST']._serialized_start=799
+  _globals['_RESUMERUNREQUEST']._serialized_end=831
+  _globals['_RESUMERUNRESPONSE']._serialized_start=833
+  _globals['_RESUMERUNRESPONSE']._serialized_end=882
+  _globals['_DELETERUNREQUEST']._serialized_start=884
+  _globals['_DELETERUNREQUEST']._serialized_end=916
+  _globals['_DELETERUNRESPONSE']._serialized_start=918
+  _globals['_DELETERUNRESPONSE']._serialized_end=967
+  _globals['_EVALUATEREQUEST']._serialized_start=969
+  _globals['_EVALUATEREQUEST']._serialized_end=1037
+  _globals['_EVALUATERESPONSE']._serialized_start=1039
+  _globals['_EVALUATERESPONSE']._serialized_end=1100
+  _globals['_PULLADAPTATIONREQUEST']._serialized_start=1102
+  _globals['_PULLADAPTATIONREQUEST']._serialized_end=1137
+  _globals['_PULLADAPTATIONRESPONSE']._serialized_start=1139
+  _globals['_PULLADAPTATIONRESPONSE']._serialized_end=1192
+  _globals['_TRAINERSERVICE']._serialized_start=1352
+  _globals['_TRAINERSERVICE']._serialized_end=1971
 # @@protoc_insertion_point(module_scope)

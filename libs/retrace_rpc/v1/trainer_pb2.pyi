@@ -58,7 +58,9 @@ class Progress(_message.Message):
     """From 1."""
     rounds: _builtins.int
     stage: _builtins.str
-    """"collecting" (worlds), "training" (steps) or "validating" (routes)."""
+    """"collecting" (worlds), "training" (steps) or "validating" (routes). An adaptation has one
+    round, and stages of its own.
+    """
     done: _builtins.int
     total: _builtins.int
     loss: _builtins.float
@@ -93,6 +95,7 @@ class Run(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     LOG_JSON_FIELD_NUMBER: _builtins.int
+    ADAPTATION_JSON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: Global___RunState.ValueType
     reason: _builtins.str
@@ -101,6 +104,8 @@ class Run(_message.Message):
     """The version that it made, once it has succeeded."""
     log_json: _builtins.str
     """The run's run.json, with each finished round."""
+    adaptation_json: _builtins.str
+    """Set in place of `recipe` if the run is an adaptation."""
     @_builtins.property
     def recipe(self) -> _recipe_pb2.Recipe: ...
     @_builtins.property
@@ -115,10 +120,11 @@ class Run(_message.Message):
         progress: Global___Progress | None = ...,
         model: _builtins.str = ...,
         log_json: _builtins.str = ...,
+        adaptation_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["log_json", b"log_json", "model", b"model", "name", b"name", "progress", b"progress", "reason", b"reason", "recipe", b"recipe", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptation_json", b"adaptation_json", "log_json", b"log_json", "model", b"model", "name", b"name", "progress", b"progress", "reason", b"reason", "recipe", b"recipe", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,8 +136,13 @@ class StartRunRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     RECIPE_FIELD_NUMBER: _builtins.int
+    ADAPTATION_JSON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 64 letters, digits, dots, dashes and underscores."""
+    adaptation_json: _builtins.str
+    """In place of `recipe`: a JSON object of the settings of `retrace adapt`. Scenes are names in
+    RETRACE_SCENES; `pointnav` and `pretrained` are refused.
+    """
     @_builtins.property
     def recipe(self) -> _recipe_pb2.Recipe: ...
     def __init__(
@@ -139,10 +150,11 @@ class StartRunRequest(_message.Message):
         *,
         name: _builtins.str = ...,
         recipe: _recipe_pb2.Recipe | None = ...,
+        adaptation_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["recipe", b"recipe"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "recipe", b"recipe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptation_json", b"adaptation_json", "name", b"name", "recipe", b"recipe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -402,3 +414,46 @@ class EvaluateResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EvaluateResponse: _TypeAlias = EvaluateResponse  # noqa: Y015
+
+@_typing.final
+class PullAdaptationRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The `model` of a run that has succeeded."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullAdaptationRequest: _TypeAlias = PullAdaptationRequest  # noqa: Y015
+
+@_typing.final
+class PullAdaptationResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    file: _builtins.str
+    chunk: _builtins.bytes
+    """The next bytes of that file."""
+    def __init__(
+        self,
+        *,
+        file: _builtins.str = ...,
+        chunk: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "file", b"file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullAdaptationResponse: _TypeAlias = PullAdaptationResponse  # noqa: Y015

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class TrainerServiceStub:
-    """DAgger runs, one at a time, with simulation on the queue. Runs outlive the service.
+    """Runs, one at a time: of DAgger, with simulation on the queue, or of adaptation, on the trainer's
+    own cores. Runs outlive the service.
     """
 
     def __init__(self, channel):
@@ -70,10 +71,16 @@ class TrainerServiceStub:
                 request_serializer=retrace_dot_v1_dot_trainer__pb2.EvaluateRequest.SerializeToString,
                 response_deserializer=retrace_dot_v1_dot_trainer__pb2.EvaluateResponse.FromString,
                 _registered_method=True)
+        self.PullAdaptation = channel.unary_stream(
+                '/retrace.v1.TrainerService/PullAdaptation',
+                request_serializer=retrace_dot_v1_dot_trainer__pb2.PullAdaptationRequest.SerializeToString,
+                response_deserializer=retrace_dot_v1_dot_trainer__pb2.PullAdaptationResponse.FromString,
+                _registered_method=True)
 
 
 class TrainerServiceServicer:
-    """DAgger runs, one at a time, with simulation on the queue. Runs outlive the service.
+    """Runs, one at a time: of DAgger, with simulation on the queue, or of adaptation, on the trainer's
+    own cores. Runs outlive the service.
     """
 
     def StartRun(self, request, context):
@@ -125,6 +132,13 @@ class TrainerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PullAdaptation(self, request, context):
+        """Streams the files that an adaptation left in the registry.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -163,6 +177,11 @@ def add_TrainerServiceServicer_to_server(servicer, server):
                     request_deserializer=retrace_dot_v1_dot_trainer__pb2.EvaluateRequest.FromString,
                     response_serializer=retrace_dot_v1_dot_trainer__pb2.EvaluateResponse.SerializeToString,
             ),
+            'PullAdaptation': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullAdaptation,
+                    request_deserializer=retrace_dot_v1_dot_trainer__pb2.PullAdaptationRequest.FromString,
+                    response_serializer=retrace_dot_v1_dot_trainer__pb2.PullAdaptationResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'retrace.v1.TrainerService', rpc_method_handlers)
@@ -172,7 +191,8 @@ def add_TrainerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TrainerService:
-    """DAgger runs, one at a time, with simulation on the queue. Runs outlive the service.
+    """Runs, one at a time: of DAgger, with simulation on the queue, or of adaptation, on the trainer's
+    own cores. Runs outlive the service.
     """
 
     @staticmethod
@@ -354,6 +374,33 @@ class TrainerService:
             '/retrace.v1.TrainerService/Evaluate',
             retrace_dot_v1_dot_trainer__pb2.EvaluateRequest.SerializeToString,
             retrace_dot_v1_dot_trainer__pb2.EvaluateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullAdaptation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/retrace.v1.TrainerService/PullAdaptation',
+            retrace_dot_v1_dot_trainer__pb2.PullAdaptationRequest.SerializeToString,
+            retrace_dot_v1_dot_trainer__pb2.PullAdaptationResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,7 +13,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TrainerServiceStub:
-    """DAgger runs, one at a time, with simulation on the queue. Runs outlive the service."""
+    """Runs, one at a time: of DAgger, with simulation on the queue, or of adaptation, on the trainer's
+    own cores. Runs outlive the service.
+    """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     StartRun: _grpc.UnaryUnaryMultiCallable[_trainer_pb2.StartRunRequest, _trainer_pb2.StartRunResponse]
@@ -30,9 +32,13 @@ class TrainerServiceStub:
     """Frees the disk of a run that has ended. Its models stay in the registry."""
     Evaluate: _grpc.UnaryStreamMultiCallable[_trainer_pb2.EvaluateRequest, _trainer_pb2.EvaluateResponse]
     """Queues trials, and streams their results in the order asked."""
+    PullAdaptation: _grpc.UnaryStreamMultiCallable[_trainer_pb2.PullAdaptationRequest, _trainer_pb2.PullAdaptationResponse]
+    """Streams the files that an adaptation left in the registry."""
 
 class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """DAgger runs, one at a time, with simulation on the queue. Runs outlive the service."""
+    """Runs, one at a time: of DAgger, with simulation on the queue, or of adaptation, on the trainer's
+    own cores. Runs outlive the service.
+    """
 
     @_abc_1.abstractmethod
     def StartRun(
@@ -89,5 +95,13 @@ class TrainerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _grpc.ServicerContext,
     ) -> _abc.Iterator[_trainer_pb2.EvaluateResponse]:
         """Queues trials, and streams their results in the order asked."""
+
+    @_abc_1.abstractmethod
+    def PullAdaptation(
+        self,
+        request: _trainer_pb2.PullAdaptationRequest,
+        context: _grpc.ServicerContext,
+    ) -> _abc.Iterator[_trainer_pb2.PullAdaptationResponse]:
+        """Streams the files that an adaptation left in the registry."""
 
 def add_TrainerServiceServicer_to_server(servicer: TrainerServiceServicer, server: _grpc.Server) -> None: ...

@@ -10,10 +10,13 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from retrace.errors import ExistsError, LimitError, NotFoundError, RetraceError, StateError
 from retrace.files import Header, checked_name, write_text
+from retrace.mapping.recipes import AdaptRecipe
 from retrace.registry.store import Store
 from retrace.training.log import LOG_FILE, Progress, RunLog
 from retrace.training.recipes import Recipe
@@ -32,7 +35,8 @@ class RunRecord(Header):
     """What the service writes."""
 
     name: str
-    recipe: Recipe
+    recipe: Recipe | None = None
+    adaptation: AdaptRecipe | None = None  # In place of `recipe`.
     created_s: float
     state: Literal["queued", "running", "succeeded", "failed", "cancelled"] = "queued"
     reason: str = ""
@@ -41,12 +45,20 @@ class RunRecord(Header):
     def active(self) -> bool:
         return self.state in ("queued", "running")
 
+    def resumed_by(self, other: "RunRecord") -> bool:
+        if self.recipe and other.recipe:
+            return not self.recipe.first_difference(other.recipe)
+        if self.adaptation and other.adaptation:
+            return not self.adaptation.first_difference(other.adaptation)
+        return False
+
 
 class JobStatus(Header):
     """What the job writes."""
 
     time_s: float = 0.0
     progress: Progress | None = None
+    losses: dict[str, float] = Field(default_factory=dict)  # The last of each stage.
     model: str = ""
     reason: str = ""
 
@@ -58,18 +70,20 @@ class Runs:
         self._working_on = ""
         self.current = ""  # The run under way, or else the last one.
 
-    def start(self, name: str, recipe: Recipe) -> RunRecord:
+    def start(self, name: str, recipe: Recipe | AdaptRecipe) -> RunRecord:
+        asked: dict[str, Any] = {"recipe" if isinstance(recipe, Recipe) else "adaptation": recipe}
+        new = RunRecord(name=name, created_s=time.time(), **asked)
         with self._lock:
             if not self._file(name, RECORD_FILE).exists():
                 if sum(record.active for record in self.all()) >= MAX_WAITING:
                     raise LimitError(f"{MAX_WAITING} runs are waiting; cancel some")
-                return self._write(RunRecord(name=name, recipe=recipe, created_s=time.time()))
+                return self._write(new)
             record = self.get(name)
-            if record.recipe.first_difference(recipe):
+            if not record.resumed_by(new):
                 raise ExistsError(
                     f"the run {name} has other settings; use those, or a new name or folder"
                 )
-            return self._write(record, recipe=recipe)
+            return self._write(record, **asked)
 
     def get(self, name: str) -> RunRecord:
         if not (path := self._file(name, RECORD_FILE)).exists():
@@ -155,7 +169,7 @@ class Runs:
 
     def _run_job(self, name: str, stop: threading.Event) -> int:
         command, environment = [sys.executable], dict(os.environ)
-        if self._processes > 1:
+        if self._processes > 1 and self.get(name).recipe:
             # Torch's own meeting point would listen on every interface, so they meet in files.
             meeting = self._file(name, f"rendezvous-{secrets.token_hex(4)}")
             command += ["-m", "torch.distributed.run", f"--nproc-per-node={self._processes}"]

@@ -1,4 +1,4 @@
-"""The trainer service, and the DAgger metrics."""
+"""The trainer service, and its metrics."""
 
 import time
 from collections.abc import Iterator
@@ -14,15 +14,18 @@ from prometheus_client.registry import Collector
 
 from retrace.errors import LimitError
 from retrace.evaluation.suite import MAX_ROUTES
+from retrace.registry import adaptations
 from retrace.registry.store import Store
 from retrace.training.recipes import Recipe
 from retrace_rpc import tasks, wire, wire_trials
+from retrace_rpc.channels import chunks
 from retrace_rpc.clients.registry import RegistryClient
 from retrace_rpc.queued import evaluation_tasks
 from retrace_rpc.server import serving
 from retrace_rpc.settings import Settings
 from retrace_rpc.v1 import evaluation_pb2, recipe_pb2, trainer_pb2_grpc
 from retrace_rpc.v1 import trainer_pb2 as pb
+from retrace_services.trainer.adaptation import from_client
 from retrace_services.trainer.runs import RunRecord, Runs
 
 GAUGES = {
@@ -48,7 +51,8 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
     def StartRun(
         self, request: pb.StartRunRequest, context: ServicerContext
     ) -> pb.StartRunResponse:
-        recipe = Recipe(**wire.unpack(request.recipe))
+        text = request.adaptation_json
+        recipe = from_client(text) if text else Recipe(**wire.unpack(request.recipe))
         return pb.StartRunResponse(run=self._pack(self._runs.start(request.name, recipe)))
 
     def WatchRun(
@@ -95,11 +99,21 @@ class TrainerService(trainer_pb2_grpc.TrainerServiceServicer):
             for result in tasks.in_order(batch):
                 yield pb.EvaluateResponse(results=evaluation_pb2.TrialResults.FromString(result))
 
+    def PullAdaptation(
+        self, request: pb.PullAdaptationRequest, context: ServicerContext
+    ) -> Iterator[pb.PullAdaptationResponse]:
+        for name, data in adaptations.files(self._store, request.id):
+            for chunk in chunks(data):
+                yield pb.PullAdaptationResponse(file=name, chunk=chunk)
+
     def _pack(self, record: RunRecord) -> pb.Run:
         status, log = self._runs.status(record.name), self._runs.log(record.name)
         return pb.Run(
             name=record.name,
-            recipe=wire.pack(recipe_pb2.Recipe, record.recipe.model_dump()),
+            recipe=wire.pack(recipe_pb2.Recipe, record.recipe.model_dump())
+            if record.recipe
+            else None,
+            adaptation_json=record.adaptation.model_dump_json() if record.adaptation else "",
             state=pb.RunState.Value(f"RUN_STATE_{record.state.upper()}"),
             reason=record.reason,
             progress=wire.pack(pb.Progress, status.progress.model_dump())
@@ -123,10 +137,15 @@ class _Metrics(Collector):
         with suppress(redis.RedisError):
             values["queue_depth"] = self._queue.xlen(tasks.TASKS)
             values["queue_set_aside"] = self._queue.xlen(tasks.SET_ASIDE)
-        return (
-            GaugeMetricFamily(f"retrace_{name}", GAUGES[name], value)
-            for name, value in values.items()
+        for name, value in values.items():
+            yield GaugeMetricFamily(f"retrace_{name}", GAUGES[name], value)
+        losses = GaugeMetricFamily(
+            "retrace_adapt_loss", "Over the last 20 iterations", labels=["stage"]
         )
+        if (name := self._runs.current) and self._runs.get(name).adaptation:
+            for stage, loss in self._runs.status(name).losses.items():
+                losses.add_metric([stage], loss)
+        yield losses
 
     def _of_run(self, name: str) -> dict[str, float]:
         record, status, log = self._runs.get(name), self._runs.status(name), self._runs.log(name)
@@ -143,7 +162,7 @@ class _Metrics(Collector):
                 for key in ("success", "spl", "collision")
                 if last.validation
             }
-        if progress := status.progress:
+        if record.recipe and (progress := status.progress):
             values |= {
                 "round": progress.round,
                 "student_share": record.recipe.student_share(progress.round - 1),
