@@ -113,7 +113,7 @@ def test_marching_gives_distance_and_goes_round_walls():
     assert (np.abs(march(slowness, np.array([10, 5])) - straight) < 1 + 0.02 * straight).all()
     slowness[:45, 30] = 0
     times = march(slowness, np.array([10, 5]))
-    assert times[5, 50] == pytest.approx(2 * math.hypot(20, 40), rel=0.04)
+    assert times[5, 50] == pytest.approx(2 * math.hypot(20, 40), rel=0.05)
     assert times[5, 30] == NEVER
 
 

@@ -18,7 +18,7 @@ from retrace.mapping.recipes import SIZES, AdaptRecipe, Method
 from retrace.mapping.runs import Run, chain
 
 CONSTANT_RATE, WARM_UP_RATE, WARM_UP_BATCH = 0.15, 3e-3, 64
-LEAST_GAIN = 0.05  # A share of the loss. Fitting to exact odometry takes off less.
+LEAST_GAIN = 0.15  # A share of the loss. Fitting to exact odometry takes off up to half of this.
 
 
 def adapt(

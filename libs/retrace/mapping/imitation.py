@@ -80,14 +80,16 @@ class Teacher:
         )
 
     def mapper(self, session: Session) -> RgbMapper:
-        mapper = RgbMapper(self._sizes)
+        mapper, weights = RgbMapper(self._sizes), torch.tensor([self._sizes.obstacle_weight, 1.0])
 
         def loss(rng: np.random.Generator, _progress: float) -> Tensor:
             picks = tuple(
                 torch.from_numpy(rng.integers(n, size=BATCH)) for n in self._actions.shape
             )
             logits = mapper(self._features(mapper.trunk, self._seen[picks]))
-            return 2 * functional.binary_cross_entropy_with_logits(logits, self._maps[picks] / 255)
+            return 2 * functional.binary_cross_entropy_with_logits(
+                logits, self._maps[picks] / 255, pos_weight=weights
+            )
 
         self._fit(mapper, loss, session)
         return mapper

@@ -18,7 +18,7 @@ from retrace.mapping.progress import Outcome, Report
 from retrace.mapping.recipes import AdaptRecipe, Method
 from retrace.mapping.runs import Run, Truth
 
-# The methods that need no truth, best first, as measured in validation worlds.
+# The methods that need no truth, best first. RGB maps are too vague to match scans on.
 RANKING: dict[str, tuple[Method, ...]] = {
     "depth": ("calibrated_matching", "constant", "consistency", "scan_matching"),
     "rgb": ("constant", "consistency", "calibrated_matching", "scan_matching"),

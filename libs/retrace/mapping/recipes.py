@@ -36,11 +36,16 @@ class Sizes(NamedTuple):
     trains_trunk: bool  # Or else it keeps its ImageNet weights.
     shrink: int  # Divides the widths of the mapper and the policies, and the global policy's maps.
     pace: float  # Multiplies their published learning rates.
+    obstacle_weight: float  # Without it, a mapper that is unsure where a wall is maps none.
 
 
 SIZES: dict[Size, Sizes] = {
-    "reduced": Sizes(32, (8, 16, 16, 64, 32), 64, 3, trains_trunk=False, shrink=2, pace=16),
-    "published": Sizes(64, (64, 32, 16, 1024, 128), 128, 4, trains_trunk=True, shrink=1, pace=1),
+    "reduced": Sizes(
+        32, (8, 16, 16, 64, 32), 64, 3, trains_trunk=False, shrink=2, pace=16, obstacle_weight=6
+    ),
+    "published": Sizes(
+        64, (64, 32, 16, 1024, 128), 128, 4, trains_trunk=True, shrink=1, pace=1, obstacle_weight=1
+    ),
 }
 
 
@@ -102,7 +107,7 @@ class Pretraining(Sources):
     )
     replan_steps: int = _count(4, "between plans", most=25)
     pretraining_runs: int = _count(60, "without noise, for the RGB mapper and local policy")
-    pretraining_iterations: int = _count(600, "for each of those two")
+    pretraining_iterations: int = _count(2500, "for each of those two")
     ppo_updates: int = _count(20, "of the global policy")
     ppo_episodes: int = _count(4, "in each update", most=1000)
     ppo_goals: int = _count(8, "in each episode", 2, 1000)
