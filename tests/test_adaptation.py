@@ -214,7 +214,8 @@ def test_a_damaged_corrector_is_refused(tmp_path):
         PoseCorrector.load(path)
 
 
-def write_depth_bag(path, poses, depths_m):
+def write_bag(path, poses, frames):
+    """Each frame is RGB, or depth in metres."""
     store = get_typestore(Stores.ROS2_HUMBLE)
 
     def make(name, *fields):
@@ -223,13 +224,16 @@ def write_depth_bag(path, poses, depths_m):
     with rosbag2.Writer(path, version=8, storage_plugin=rosbag2.StoragePlugin.MCAP) as writer:
         pictures = writer.add_connection("/depth/image", "sensor_msgs/msg/Image", typestore=store)
         odometry = writer.add_connection("/odom", "nav_msgs/msg/Odometry", typestore=store)
-        for index, ((x, y, yaw), depth_m) in enumerate(zip(poses, depths_m, strict=True)):
+        for index, ((x, y, yaw), frame) in enumerate(zip(poses, frames, strict=True)):
             time_ns = 10**11 + index * 250_000_000
             header = make(
                 "std_msgs/Header", make("builtin_interfaces/Time", *divmod(time_ns, 10**9)), ""
             )
-            data = (1000 * depth_m).astype("<u2").view(np.uint8).ravel()
-            image = make("sensor_msgs/Image", header, *depth_m.shape, "16UC1", 0, 0, data)
+            kind, data = (
+                ("rgb8", frame) if frame.ndim == 3 else ("16UC1", (1000 * frame).astype("<u2"))
+            )
+            data = data.view(np.uint8).ravel()
+            image = make("sensor_msgs/Image", header, *frame.shape[:2], kind, 0, 0, data)
             turn = make("geometry_msgs/Quaternion", 0, 0, math.sin(yaw / 2), math.cos(yaw / 2))
             pose = make("geometry_msgs/Pose", make("geometry_msgs/Point", x, y, 0), turn)
             twist = make("geometry_msgs/Twist", *[make("geometry_msgs/Vector3", 0, 0, 0)] * 2)
@@ -252,14 +256,14 @@ def robot(tmp_path_factory):
         back = relative(route[1:], route[:-1])[::-1] * (-1, -1, 1)
         steps = np.vstack([leg for s in (1, -1, 1) for leg in (out, s * about, back, s * about)])
         poses = chain(steps)
-        depths_m = [
-            ground.scene.render_with_depth(pose, ROBOT_CAMERA, Lighting())[1]
+        views = [
+            ground.scene.render_with_depth(pose, ROBOT_CAMERA, Lighting())
             for pose in compose(route[0], poses)
         ]
-    depths_m = [depth * rng.normal(1, 0.005, depth.shape) for depth in depths_m]
+    depths_m = [depth * rng.normal(1, 0.005, depth.shape) for _, depth in views]
     odometry = chain(steps * (1.02, 1, 1.06) + np.outer(steps[:, 0], [0, 0, 0.05]))
-    write_depth_bag(bag := tmp_path_factory.mktemp("robot") / "bag", odometry, depths_m)
-    return SimpleNamespace(bag=bag, poses=poses, odometry=odometry, depths_m=depths_m)
+    write_bag(bag := tmp_path_factory.mktemp("robot") / "bag", odometry, depths_m)
+    return SimpleNamespace(bag=bag, poses=poses, odometry=odometry, depths_m=depths_m, views=views)
 
 
 def test_a_bag_gives_a_corrector_that_tracks_the_robot(robot, cli, refusal, tmp_path):
@@ -286,6 +290,17 @@ def test_a_bag_gives_a_corrector_that_tracks_the_robot(robot, cli, refusal, tmp_
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, result["corrector"]]).returncode == 0
+
+
+def test_a_colour_bag_gives_a_corrector_with_its_own_mapper(robot, cli, tmp_path):
+    write_bag(tmp_path / "bag", robot.odometry, [rgb for rgb, _ in robot.views])
+    flags = "--mapper rgb --pretraining-runs 1 --pretraining-iterations 3 --methods constant"
+    flags = f"{TINY} {flags} --camera-height-m 0.6 --hfov 87".split()
+    result = cli("adapt", "quick", *flags, "--bag", tmp_path / "bag", "--out", tmp_path / "out")
+    assert (result["trips"], result["default"]) == (5, "constant")
+    tracker = Tracker(PoseCorrector.load(result["corrector"]))
+    tracker.update(robot.odometry[0], robot.views[0][0])
+    assert tracker.map.cells.any()
 
 
 def test_a_drive_that_never_turns_about_is_refused():

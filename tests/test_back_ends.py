@@ -146,3 +146,11 @@ def test_the_matcher_trains_in_habitat_without_the_things_that_it_cannot_draw(
     flags = "--rounds 1 --worlds 1 --epochs 0.1 --validation-routes 1 --workers 1 --floor 0"
     flags = *flags.split(), "--scene", house(tmp_path / "a.glb", up="z"), "--out", tmp_path / "run"
     assert cli("train", "smoke", "--simulator", "habitat", *flags)["samples"] > 100
+
+
+def test_adaptation_explores_in_habitat(double, tmp_path, cli):
+    flags = "--trips 2 --runs 1 --steps 50 --run-steps 20 --explorations 0 --workers 1 --floor 0"
+    flags = *flags.split(), "--scene", house(tmp_path / "a.glb", up="z"), "--out", tmp_path / "run"
+    methods = "--methods", "unadapted,calibrated_matching"
+    rows = cli("adapt", "quick", "--simulator", "habitat", *flags, *methods)["methods"]
+    assert rows["calibrated_matching"]["position_error_m"] < rows["unadapted"]["position_error_m"]

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import retrace
+from retrace.mapping.corrector import PoseCorrector
 from retrace.navigation.bundle import Bundle
 from retrace.registry.store import Store
 from retrace.registry.versions import Registry
 from retrace.robot.drives import list_drives
+from retrace.training.datasets.gnm import find_trajectories
 from retrace.training.log import RunLog
 from retrace.training.shards import read_shard
 
@@ -54,3 +56,15 @@ def test_a_robots_run_log_opens_whole():
     ((log, drive),) = list_drives(FORMAT_1 / "drives")
     assert (drive.reason, drive.robot.max_speed_m_s) == ("someone pressed stop", 0.2)
     assert len(retrace.replay(retrace.Route.load(FORMAT_1 / "short.route"), log)) == 2
+
+
+def test_a_pose_corrector_opens_whole():
+    corrector = PoseCorrector.load(FORMAT_1 / "corrector.safetensors")
+    assert (corrector.per_action[1, 2], corrector.spread[0, 0]) == (0.05, 0.01)
+    assert corrector.camera.height_m == 1.25
+
+
+def test_a_dataset_opens_whole():
+    (drive,) = find_trajectories([FORMAT_1 / "dataset"])
+    assert (drive.hfov_deg, drive.simulated, drive.picture(1).shape) == (90, True, (16, 16, 3))
+    assert drive.poses()[:, 0].tolist() == [0, 0.1]

@@ -137,6 +137,18 @@ def test_faint_learns(optimiser, augment, task, rng):
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
 
 
+def test_a_batch_taken_in_parts_gives_the_gradient_of_the_whole(task, rng, monkeypatch):
+    batch, gradients = clips_of(task).draw(rng, 256), []
+    monkeypatch.setattr("retrace.training.learner._has_fast_bfloat16", lambda _: False)
+    for parts in (16, 1):
+        learner = Learner(tiny())
+        assert learner._parts(batch) == 16
+        learner._parts = lambda _, parts=parts: parts
+        learner.step(batch, 0)
+        gradients.append(learner.network.positions.grad.numpy())
+    assert gradients[0] == pytest.approx(gradients[1], rel=1e-2, abs=1e-6)
+
+
 def test_the_papers_recipes_have_its_settings_and_never_fall_back_on_generated_worlds(
     tmp_path, refusal
 ):

@@ -18,7 +18,7 @@ from retrace.mapping.folder import (
     claimed,
 )
 from retrace.mapping.progress import Bars, Progress, Report
-from retrace.mapping.recipes import MACHINE_SETTINGS, RECIPES, AdaptRecipe, BagSource, load_recipe
+from retrace.mapping.recipes import RECIPES, AdaptRecipe, BagSource, load_recipe
 from retrace_cli.output import Commands, Output, add_record_options, record_values, table
 
 FIGURES = ("position_error_m", "heading_error_deg", "map_iou", "coverage_m2")
@@ -86,7 +86,7 @@ def _adapt_remotely(recipe: AdaptRecipe, out: Path, report: Report) -> Results:
     from retrace_rpc.v1 import trainer_pb2
 
     trainer = TrainerClient(Settings.from_environment())
-    name = f"adapt-{digest(recipe.model_dump(exclude=MACHINE_SETTINGS))}"
+    name = f"adapt-{digest(recipe.lasting())}"
     if not (out / SETTINGS_FILE).exists():
         refuse_full_folder(out)
     run = trainer.start_adaptation(name, recipe)  # If it is refused, the folder stays as it was.

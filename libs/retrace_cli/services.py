@@ -196,7 +196,9 @@ def _runs(options: argparse.Namespace) -> Output:
         (
             run.name,
             value["state"],
-            f"round {run.progress.round}/{run.recipe.rounds}",
+            "adaptation"
+            if run.adaptation_json
+            else f"round {run.progress.round}/{run.recipe.rounds}",
             run.model or run.reason,
         )
         for run, value in zip(runs, values, strict=True)

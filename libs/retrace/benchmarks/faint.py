@@ -27,7 +27,7 @@ RECIPE = RECIPES["paper"].model_copy(
 )
 BATCH = 256
 AUTHORS_BATCH = 8  # Their cost is by the sample, and a small batch stays in the processor's cache.
-STEPS = 3
+STEPS = 2
 
 
 def time_faint(_model: PathLike | None, seed: int) -> list[dict[str, Any]]:
@@ -37,7 +37,7 @@ def time_faint(_model: PathLike | None, seed: int) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         model = Model(bundle := save_bundle(theirs, Path(scratch, "model")))
         shard, cache = Path(scratch, "a.shard"), TokenCache(Path(scratch), 0)
-        collect(Task(world_seed("training", seed, 0), 32, bundle, 0, 0, shard, cache))
+        collect(Task(world_seed("training", seed, 0), 16, bundle, 0, 0, shard, cache))
         clips = Clips([shard], cache, model, 2**30, augment=True, recorded=False)
     return [_tick(model, theirs.eval(), seed), _training(learner, clips, theirs.train(), seed)]
 

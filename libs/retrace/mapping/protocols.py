@@ -15,7 +15,7 @@ from retrace.mapping.folder import CORRECTOR_FILE, REPORT_FILE, RESULTS_FILE, Cr
 from retrace.mapping.methods import Lesson, default_method, outcome_figures
 from retrace.mapping.pretraining import pretrain
 from retrace.mapping.progress import Report
-from retrace.mapping.recipes import MACHINE_SETTINGS, AdaptRecipe, Method
+from retrace.mapping.recipes import AdaptRecipe, Method
 from retrace.mapping.report import against_truth, write_report
 from retrace.mapping.rover import Noise
 from retrace.mapping.runs import Truth
@@ -31,7 +31,7 @@ def run_protocol(recipe: AdaptRecipe, out: Path, report: Report = lambda _: None
         Actuation.draw(recipe.actuation, np.random.default_rng([recipe.seed, 9])),
         Odometer(recipe.odometry_level, blind=recipe.odometry == "commanded"),
     )
-    with claimed(out, recipe.model_dump(mode="json", exclude=MACHINE_SETTINGS)):
+    with claimed(out, recipe.lasting()):
         pretrain(recipe, pretrained, crew)
         at_test_time = recipe.protocol == "test-time"
         counts = (

@@ -27,7 +27,7 @@ from retrace.mapping.methods import Lesson, default_method, outcome_figures
 from retrace.mapping.networks import read_part
 from retrace.mapping.pretraining import pretrain
 from retrace.mapping.progress import Progress, Report
-from retrace.mapping.recipes import MACHINE_SETTINGS, NEED_TRUTH, AdaptRecipe, BagSource
+from retrace.mapping.recipes import NEED_TRUTH, AdaptRecipe, BagSource
 from retrace.mapping.report import write_report
 from retrace.mapping.runs import Run, chain, load_all, save_all
 from retrace.mapping.tracker import eyes, is_step
@@ -53,7 +53,7 @@ def adapt_to_bag(
         raise RetraceError(
             "a bag has no true poses; give --methods one that needs none, as constant"
         )
-    settings = recipe.model_dump(mode="json", exclude=MACHINE_SETTINGS) | source.model_dump()
+    settings = recipe.lasting() | source.model_dump()
     with claimed(out, settings):
         pretrain(recipe, pretrained := recipe.pretrained_folder(out), Crew(recipe.workers, report))
         if not (path := out / "recordings" / "bag.npz").exists():

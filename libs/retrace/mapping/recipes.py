@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import Field, field_validator
 
-from retrace.errors import RetraceError
-from retrace.files import Record, read_toml
+from retrace.files import Record
+from retrace.resuming import Resumable, configured
 from retrace.sim.actuation import ActuationKind
 from retrace.sim.seeds import MAX_SEED
 from retrace.sim.sites import Sources
@@ -25,7 +25,6 @@ Method = Literal[
 ]
 METHODS: tuple[Method, ...] = get_args(Method)
 NEED_TRUTH = ("ground_truth", "domain_randomisation", "constant_ground_truth")
-MACHINE_SETTINGS = {"workers"}  # These may change when a run is resumed.
 
 
 class Sizes(NamedTuple):
@@ -124,7 +123,7 @@ class Pretraining(Sources):
         return list(itertools.compress(("mapper", "steering", "goals"), learned))
 
 
-class AdaptRecipe(Fitting, Pretraining):
+class AdaptRecipe(Fitting, Pretraining, Resumable):
     protocol: Literal["standard", "test-time", "ablation"] = Field(
         default="standard", description="standard, test-time or ablation"
     )
@@ -159,11 +158,6 @@ class AdaptRecipe(Fitting, Pretraining):
 
     def pretrained_folder(self, out: Path) -> Path:
         return Path(self.pretrained) if self.pretrained else out / "pretrained"
-
-    def first_difference(self, other: "AdaptRecipe") -> str | None:
-        """The name of a setting that makes the other a different run, and no resumed one."""
-        ours = self.model_dump(exclude=MACHINE_SETTINGS)
-        return next((name for name in ours if getattr(other, name) != getattr(self, name)), None)
 
 
 class BagSource(Record):
@@ -209,12 +203,4 @@ RECIPES = {
 
 
 def load_recipe(name: str, config: Path | None = None, **changes: Any) -> AdaptRecipe:
-    """A named recipe, changed first by a TOML file and then by `changes`."""
-    if name not in RECIPES:
-        raise RetraceError(f"unknown recipe {name!r}; choose from {', '.join(RECIPES)}")
-    values = RECIPES[name].model_dump() | (
-        read_toml(config, "config", "trips = 40") if config else {}
-    )
-    if unknown := (values | changes).keys() - AdaptRecipe.model_fields.keys():
-        raise RetraceError(f"unknown setting {min(unknown)!r}; see `retrace adapt --help`")
-    return AdaptRecipe(**values | changes)
+    return configured(RECIPES, name, config, changes)

@@ -16,7 +16,7 @@ from retrace.training.collect import Task
 from retrace.training.dagger import train
 from retrace.training.datasets.record import record_drives
 from retrace.training.host import LocalHost
-from retrace.training.recipes import MACHINE_SETTINGS, RECIPES, Recipe
+from retrace.training.recipes import RECIPES, Recipe
 from retrace.training.run import RunFolder
 
 _SMALL: dict[str, Any] = {
@@ -86,7 +86,9 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
 
 def trained(recipe: Recipe, out: Path, progress: bool) -> Path:
     """The model of this recipe, which every study in the folder shares."""
-    name = f"{recipe.architecture}-{digest(recipe.model_dump_json(exclude=MACHINE_SETTINGS))}"
+    name = (
+        f"{recipe.architecture}-{digest(recipe.model_dump_json(exclude=recipe.MACHINE_SETTINGS))}"
+    )
     folder = RunFolder(out / "runs" / name)
     if not folder.final_model.exists():
         with closing(_SharingHost(out / "oracle", recipe, progress)) as host:

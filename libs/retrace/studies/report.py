@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from retrace.files import atomic_path, write_text
-from retrace.training.recipes import MACHINE_SETTINGS, RECIPES
+from retrace.training.recipes import RECIPES
 
 Row = dict[str, Any]
 TITLES = {"paper": "the paper's protocol", "camera": "camera only"}
@@ -65,7 +65,7 @@ def _rankings(rankings: list[Row], rows: list[Row]) -> str:
 
 
 def _departures(recipe: Row) -> str:
-    paper = RECIPES["paper"].model_dump(exclude=MACHINE_SETTINGS)
+    paper = RECIPES["paper"].lasting()
     changed = [f"{name} = {recipe[name]}" for name in paper if recipe[name] != paper[name]]
     return f"Changes to the recipe `paper`: {', '.join(changed) or 'none'}."
 

@@ -113,7 +113,7 @@ def run_study(
         if better in by_name and worse in by_name
         for measure in MEASURES
     ]
-    findings = {"study": name, "size": size, "recipe": base.model_dump()}
+    findings = {"study": name, "size": size, "recipe": base.lasting()}
     return write_report(findings | {"rows": rows, "rankings": rankings}, study.question, out)
 
 

@@ -11,7 +11,7 @@ from retrace.models.design import Design
 from retrace.models.export import load_network
 from retrace.models.matcher import Network
 from retrace.models.subgoal import SubgoalPolicy, build
-from retrace.training.clips import ClipBatch
+from retrace.training.clips import LONGEST_RUN, RUNS, ClipBatch
 from retrace.training.group import Group
 from retrace.training.losses import losses, subgoal_losses
 from retrace.training.muon import Muon
@@ -66,18 +66,31 @@ class Learner:
 
     def step(self, batch: Batch | ClipBatch, learning_rate: float) -> float:
         """Every process is given the same whole batch, and learns from its share of it."""
-        share = batch.share(self.group.rank, self.group.size)
-        tensors = {name: torch.from_numpy(array).to(self._device) for name, array in share.items()}
-        with torch.autocast(self._device, torch.bfloat16, enabled=self._dtype == torch.bfloat16):
-            loss = self._objective(tensors)
+        group, parts, loss = self.group, self._parts(batch), torch.zeros((), device=self._device)
         self.network.zero_grad()
-        loss.backward()
+        for part in range(parts):
+            share = batch.share(group.rank * parts + part, group.size * parts)
+            tensors = {name: torch.from_numpy(a).to(self._device) for name, a in share.items()}
+            with torch.autocast(self._device, torch.bfloat16, self._dtype == torch.bfloat16):
+                term = self._objective(tensors) / parts
+            term.backward()
+            loss += term.detach()
         if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
             raise RetraceError("training diverged; start again with a lower --learning-rate")
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = learning_rate
             optimiser.step()
         return self.group.mean(loss)
+
+    def _parts(self, batch: Batch | ClipBatch) -> int:
+        """A CPU takes a large batch a run at a time, as that stays in its cache."""
+        if self._device != "cpu" or not isinstance(batch, ClipBatch):
+            return 1
+        # Batch statistics would then be those of one drive.
+        if any(isinstance(m, nn.BatchNorm2d) and m.training for m in self.network.modules()):
+            return 1
+        runs = len(batch.goals) // self.group.size // LONGEST_RUN
+        return runs if runs >= RUNS // 2 else 1
 
     def state(self) -> dict[str, Any]:
         return {

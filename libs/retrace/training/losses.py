@@ -11,6 +11,7 @@ from retrace.models.matcher import WINDOW_M, Network, token_rays
 from retrace.models.subgoal import SubgoalPolicy
 from retrace.navigation.model import RANGES_M, VIEW_ASPECT
 
+CPU_CHUNK = 4  # Pictures encoded at once, which stay in its cache.
 NEAR_M, NEAR_RAD = 1.6, math.radians(75)
 MATCHED = slice(len(WINDOW_M) - 2, len(WINDOW_M) + 1, 2)  # Two pairs are plenty for point matches.
 
@@ -19,7 +20,10 @@ def subgoal_losses(network: SubgoalPolicy, batch: dict[str, Tensor]) -> dict[str
     """`batch` is a share of a `ClipBatch`."""
     frames = batch["frames"]
     with torch.no_grad():
-        tokens = network.encoder(frames) if frames.dtype == torch.uint8 else frames.float()
+        if frames.dtype == torch.uint8:
+            chunks = frames.split(CPU_CHUNK if frames.is_cpu else len(frames))
+            frames = torch.cat([network.encoder(chunk) for chunk in chunks])
+        tokens = frames.float()
     # Unlike indexing, this sums its gradient in a fixed order, so a resumed run ends the same.
     history = F.embedding(batch["history"], network.remember(tokens[batch["seen"]]))
     newest, goals = tokens[batch["seen"][batch["history"][:, -1]]], tokens[batch["goals"]]

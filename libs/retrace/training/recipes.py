@@ -1,18 +1,19 @@
 """Training settings, and the named recipes."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from retrace.errors import RetraceError
-from retrace.files import Share, read_toml
+from retrace.files import Share
 from retrace.models.design import Design
+from retrace.resuming import Resumable, configured
 from retrace.sim.seeds import MAX_SEED
 from retrace.sim.sites import Sources
 
 
-class Recipe(Sources, Design):
+class Recipe(Sources, Design, Resumable):
     """Each field is also a flag of `retrace train`, and a key of its config file."""
 
     seed: int = Field(default=0, ge=0, le=MAX_SEED, description="of worlds, weights and batches")
@@ -49,7 +50,7 @@ class Recipe(Sources, Design):
         default=20, ge=0, le=10_000, description="driven after each round"
     )
 
-    # These fit a run to a machine, and may change when it is resumed.
+    MACHINE_SETTINGS: ClassVar[set[str]] = {"device", "workers", "pool_mb", "cache_gb"}
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto, cpu or cuda")
     workers: int = Field(
         default=0, ge=0, le=1024, description="simulator processes; 0 is one a core"
@@ -78,13 +79,7 @@ class Recipe(Sources, Design):
         """As the authors' code has it. Their text prints beta^round, which ends on the oracle."""
         return 1 - self.beta**round_index
 
-    def first_difference(self, other: "Recipe") -> str | None:
-        """The name of a setting that makes the other a different run, and no resumed one."""
-        ours = self.model_dump(exclude=MACHINE_SETTINGS)
-        return next((name for name, value in ours.items() if getattr(other, name) != value), None)
 
-
-MACHINE_SETTINGS = {"device", "workers", "pool_mb", "cache_gb"}
 _FAINT: dict[str, Any] = {
     "architecture": "faint",
     "optimiser": "adamw",
@@ -125,17 +120,8 @@ def load_recipe(
     name: str, config: Path | None = None, first: dict[str, Any] | None = None, /, **changes: Any
 ) -> Recipe:
     """A named recipe, changed by `first`, then by a TOML file, and then by `changes`."""
-    if name not in RECIPES:
-        raise RetraceError(f"unknown recipe {name!r}; choose from {', '.join(RECIPES)}")
-    values = RECIPES[name].model_dump() | (first or {})
-    if config is not None:
-        values |= read_toml(config, "config", "rounds = 3")
-    values |= changes
-    if unknown := values.keys() - Recipe.model_fields.keys():
-        raise RetraceError(
-            f"unknown setting {min(unknown)!r}; choose from {', '.join(Recipe.model_fields)}"
-        )
-    recipe = Recipe(**values)
+    recipes = RECIPES | ({name: RECIPES[name].model_copy(update=first)} if first else {})
+    recipe = configured(recipes, name, config, changes)
     if not recipe.drives and (name == "mixed" or not recipe.worlds):
         raise RetraceError(f"{name} trains on recorded drives; give --drives, a bag or a dataset")
     return recipe

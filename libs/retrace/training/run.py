@@ -1,7 +1,5 @@
 """A run's folder: its log, its checkpoint, and where shards and models go."""
 
-import fcntl
-import os
 import pickle
 import shutil
 from collections.abc import Iterator
@@ -12,7 +10,8 @@ from typing import Any
 import torch
 
 from retrace.errors import LimitError, RetraceError, describe
-from retrace.files import atomic_path, make_folder, write_text
+from retrace.files import atomic_path, write_text
+from retrace.resuming import held, refuse_changed
 from retrace.training.log import LOG_FILE, REMOTE_NAME_FILE, RunLog
 from retrace.training.recipes import Recipe
 
@@ -34,21 +33,16 @@ class RunFolder:
     @contextmanager
     def claimed(self, recipe: Recipe) -> Iterator[None]:
         """Hold the folder against a second trainer. It must be new, empty, or this recipe's run."""
-        make_folder(self.path)
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RetraceError(
-                    f"another run is using {self.path}; wait for it, or stop it"
-                ) from None
-            self._check(recipe)
-            for scratch in list(self.path.rglob(".*.partial")):  # Left by a kill.
-                shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink()
+        if (self.path / REMOTE_NAME_FILE).exists():
+            raise RetraceError(
+                f"{self.path} holds a remote run; add --remote, or name a new folder"
+            )
+        with held(self.path, self._log):
+            if not self._log.is_file():
+                write_text(self._log, RunLog(recipe=recipe).model_dump_json(indent=2))
+            begun = RunLog.parse(self._log.read_bytes(), self._log).recipe
+            refuse_changed(self.path, begun.lasting(), recipe.lasting())
             yield
-        finally:
-            os.close(lock)
 
     def check_room(self, episodes: int, cache_bytes: int) -> None:
         """Refuse now what would fill the disk in an hour."""
@@ -77,19 +71,3 @@ class RunFolder:
             raise RetraceError(
                 f"{self._checkpoint} is damaged ({describe(error)}); train into a new folder"
             ) from None
-
-    def _check(self, recipe: Recipe) -> None:
-        if (self.path / REMOTE_NAME_FILE).exists():
-            raise RetraceError(
-                f"{self.path} holds a remote run; add --remote, or name a new folder"
-            )
-        if not self._log.is_file():
-            if any(entry.suffix != ".partial" for entry in self.path.iterdir()):
-                raise RetraceError(f"{self.path} holds other files; name a new or empty folder")
-            write_text(self._log, RunLog(recipe=recipe).model_dump_json(indent=2))
-        begun = RunLog.parse(self._log.read_bytes(), self._log).recipe
-        if name := begun.first_difference(recipe):
-            raise RetraceError(
-                f"{self.path} holds a run with {name} = {getattr(begun, name)}, not "
-                f"{getattr(recipe, name)}; resume it with its own settings, or name a new folder"
-            )

@@ -46,11 +46,8 @@ class RunRecord(Header):
         return self.state in ("queued", "running")
 
     def resumed_by(self, other: "RunRecord") -> bool:
-        if self.recipe and other.recipe:
-            return not self.recipe.first_difference(other.recipe)
-        if self.adaptation and other.adaptation:
-            return not self.adaptation.first_difference(other.adaptation)
-        return False
+        ours, theirs = (each.recipe or each.adaptation for each in (self, other))
+        return bool(ours and theirs and ours.lasting() == theirs.lasting())
 
 
 class JobStatus(Header):
