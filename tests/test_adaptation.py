@@ -27,8 +27,8 @@ from retrace.mapping.real import round_trips
 from retrace.mapping.recipes import AdaptRecipe
 from retrace.mapping.rover import Noise
 from retrace.mapping.runs import Run, chain
-from retrace.mapping.tracker import Tracker
-from retrace.models import places
+from retrace.mapping.tracker import Tracker, eyes, is_step
+from retrace.routes.calibration import Calibration
 from retrace.routes.depth import to_depth_m
 from retrace.sim.actuation import LEFT, actions_in
 from retrace.sim.planner import Planner
@@ -108,9 +108,11 @@ def test_an_injected_heading_bias_is_recovered(exact_trips, tmp_path, method):
     assert np.degrees(corrector.per_action[:, 2]) == pytest.approx([0, -1.5, 0], abs=0.25)
 
 
-@pytest.mark.parametrize("method", ["constant", "calibrated_matching"])
+@pytest.mark.parametrize("method", ["consistency", "constant", "calibrated_matching"])
 def test_exact_odometry_is_left_alone(exact_trips, tmp_path, method):
-    corrector, outcome = adapt(method, exact_trips, AdaptRecipe(iterations=40), session(tmp_path))
+    corrector, outcome = adapt(
+        method, exact_trips, AdaptRecipe(iterations=40, warm_up=20), session(tmp_path)
+    )
     assert not outcome.kept
     assert corrector.replay(exact_trips[0]) == pytest.approx(chain(exact_trips[0].odometry))
 
@@ -168,24 +170,23 @@ def test_the_ablation_gives_the_gradient_table(cli, tmp_path):
         "--out",
         tmp_path / "out",
     )["methods"]
-    assert (
-        methods["loss=bce"]["gradients"]["mean"] > methods["consistency"]["gradients"]["mean"] > 0
-    )
+    bce, mse = (methods[f"{loss}target=outbound"]["gradients"] for loss in ("loss=bce,", ""))
+    assert bce["mean"] > mse["mean"] > 0
 
 
 def test_the_learned_agent_is_pretrained_adapted_and_saved(cli, tmp_path):
-    if not places.available("resnet18"):
-        pytest.skip("ResNet-18's weights cannot be fetched")
     flags = (
         "--mapper rgb --goals ppo --steering learned --pretraining-runs 1 --trips 1 "
-        "--pretraining-iterations 3 --ppo-updates 1 --ppo-episodes 1 --ppo-goals 2 "
+        "--pretraining-iterations 40 --ppo-updates 1 --ppo-episodes 1 --ppo-goals 2 "
         "--methods consistency --explorations 0"
     )
     result = cli("adapt", "standard", *f"{TINY} {flags}".split(), "--out", tmp_path)
     assert result["methods"]["true_poses"]["position_error_m"] == 0
-    tracker = Tracker(PoseCorrector.load(result["corrector"]))
-    tracker.update((1, 2, 3), np.zeros((256, 256, 3), np.uint8))
-    assert tracker.map.cells.any()
+    # It has learned that the corners beside the robot are never in view.
+    explored = eyes(PoseCorrector.load(result["corrector"]))(np.zeros((256, 256, 3), np.uint8))[
+        ..., 1
+    ]
+    assert explored[:8, :8].mean() < 0.25 * explored[28:36, 8:16].mean()
 
 
 @pytest.mark.parametrize(
@@ -292,15 +293,48 @@ def test_a_bag_gives_a_corrector_that_tracks_the_robot(robot, cli, refusal, tmp_
     assert subprocess.run([sys.executable, "-c", script, result["corrector"]]).returncode == 0
 
 
+def test_a_bag_that_shows_nothing_or_was_recorded_again_is_refused(robot, refusal, tmp_path):
+    command = "adapt", "quick", "--bag", tmp_path / "bag", "--out", tmp_path / "out"
+    for frames, cause in ((-1, "nothing in common"), (-2, "bag_contents")):
+        shutil.rmtree(tmp_path / "bag", ignore_errors=True)
+        write_bag(
+            tmp_path / "bag", robot.odometry[:frames], [0 * d for d in robot.depths_m[:frames]]
+        )
+        assert cause in refusal(*command, "--camera-height-m", 0.6, "--hfov", 87)
+
+
+def test_a_saved_corrector_redraws_pictures_as_its_bag_was_redrawn(tmp_path):
+    lens = Calibration(160, 90, 90.0, 90.0, 92.0, 45.0, (0.1, 0.0, 0.0, 0.0))
+    camera, depth_m = Camera(lens.hfov_deg, 0.6, 0, 128, 72), np.full((90, 160), 3, np.float32)
+    depth_m[:, 100:] = 1
+    PoseCorrector(camera=camera, lens=lens).save(tmp_path / "corrector")
+    live, plain = (
+        eyes(PoseCorrector.load(tmp_path / "corrector")),
+        eyes(PoseCorrector(camera=camera)),
+    )
+    assert set(lens.undistort(depth_m).ravel()) == {1, 3}
+    assert np.array_equal(live(depth_m), plain(lens.undistort(depth_m)))
+    assert not np.array_equal(live(depth_m), plain(depth_m))
+
+
+def test_a_turn_and_a_half_is_one_about_turn_and_a_sideways_move_is_a_step():
+    leg = np.tile([0.25, 0, 0], (12, 1))
+    steps = np.vstack([leg, np.tile([0, 0, math.pi / 18], (54, 1)), leg])
+    (trip,) = round_trips(Run(np.zeros((79, 64, 64, 2), np.uint8), steps, actions_in(steps)), 100)
+    assert trip.odometry[trip.turn, 0] == 0
+    assert is_step(np.array([0, 0.25, 0]))
+
+
 def test_a_colour_bag_gives_a_corrector_with_its_own_mapper(robot, cli, tmp_path):
     write_bag(tmp_path / "bag", robot.odometry, [rgb for rgb, _ in robot.views])
-    flags = "--mapper rgb --pretraining-runs 1 --pretraining-iterations 3 --methods constant"
+    flags = "--mapper rgb --pretraining-runs 1 --pretraining-iterations 40 --methods constant"
     flags = f"{TINY} {flags} --camera-height-m 0.6 --hfov 87".split()
     result = cli("adapt", "quick", *flags, "--bag", tmp_path / "bag", "--out", tmp_path / "out")
     assert (result["trips"], result["default"]) == (5, "constant")
     tracker = Tracker(PoseCorrector.load(result["corrector"]))
-    tracker.update(robot.odometry[0], robot.views[0][0])
-    assert tracker.map.cells.any()
+    assert tracker.update(robot.odometry[0], robot.views[0][0]).tolist() == [0, 0, 0]
+    with pytest.raises(RetraceError, match="takes RGB uint8"):
+        tracker.update((9, 9, 0), robot.depths_m[0])
 
 
 def test_a_drive_that_never_turns_about_is_refused():

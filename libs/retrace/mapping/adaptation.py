@@ -24,7 +24,7 @@ LEAST_GAIN = 0.15  # A share of the loss. Fitting to exact odometry takes off up
 def adapt(
     method: Method, trips: Sequence[Run], recipe: AdaptRecipe, session: Session
 ) -> tuple[PoseCorrector, Outcome | None]:
-    trace = Trace()
+    trace, recipe = Trace(), recipe.resolved()
     if method == "unadapted":
         return PoseCorrector(), None
     if method == "scan_matching":

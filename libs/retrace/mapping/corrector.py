@@ -14,6 +14,7 @@ from retrace.mapping.matching import ScanMatcher
 from retrace.mapping.recipes import SIZES, Size
 from retrace.mapping.runs import Run
 from retrace.mapping.weights import Weights, load_weights, save_weights, under, within
+from retrace.routes.calibration import Calibration
 from retrace.sim.scene import Camera
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 class _Header(Header):
     networks: Size
     camera: Camera
+    lens: Calibration | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class PoseCorrector:
     networks: Size = "reduced"
     camera: Camera = CAMERA  # The one that it was adapted with.
     mapper: Weights = field(default_factory=dict)  # If that gave RGB and not depth.
+    lens: Calibration | None = None  # Its pictures are redrawn by this, as a bag's were.
 
     def follow(self, first_map: Array) -> "Follower":
         return Follower(self, first_map)
@@ -52,7 +55,9 @@ class PoseCorrector:
         weights["per_action"] = np.ascontiguousarray(self.per_action)
         if self.spread is not None:
             weights["spread"] = np.ascontiguousarray(self.spread)
-        save_weights(path, _Header(networks=self.networks, camera=self.camera), weights)
+        save_weights(
+            path, _Header(networks=self.networks, camera=self.camera, lens=self.lens), weights
+        )
 
     @classmethod
     def load(cls, path: PathLike) -> "PoseCorrector":
@@ -66,7 +71,13 @@ class PoseCorrector:
             raise RetraceError(f"{path} holds no sound pose corrector; run `retrace adapt` again")
         estimator, mapper = under("estimator", weights), under("mapper", weights)
         return cls(
-            tables[0], estimator, weights.get("spread"), header.networks, header.camera, mapper
+            tables[0],
+            estimator,
+            weights.get("spread"),
+            header.networks,
+            header.camera,
+            mapper,
+            header.lens,
         )
 
     @functools.cached_property

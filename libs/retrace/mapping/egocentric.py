@@ -19,7 +19,7 @@ REACH_M = SIDE * CELL_M
 FIRST_CELL_M = np.array([CELL_M, CELL_M - REACH_M]) / 2  # The centre of cell [0, 0].
 OBSTACLE, EXPLORED = 0, 1
 SURE = 128  # From this value up, a channel says yes.
-OBSTACLE_HEIGHTS_M = (0.25, 1.5)
+HIGHEST_OBSTACLE_M = 1.5
 CAMERA = Camera(hfov_deg=90, height_m=1.25, width_px=128, height_px=128)
 
 
@@ -37,10 +37,11 @@ def project(depth_m: Array, camera: Camera) -> Array:
     """The map of a depth picture of the camera's size, in which 0 is no reading."""
     forward_m, left_m, up_m = _rays(camera) * depth_m
     up_m += camera.height_m
-    low = (depth_m > 0) & (up_m < OBSTACLE_HEIGHTS_M[1])
+    low = (depth_m > 0) & (up_m < HIGHEST_OBSTACLE_M)
     columns, rows = forward_m / CELL_M, left_m / CELL_M + SIDE / 2
     inside = (columns >= 0) & (columns < SIDE) & (rows >= 0) & (rows < SIDE)
-    hit = low & inside & (up_m > OBSTACLE_HEIGHTS_M[0])
+    # The agent's 0.25 m, from 1.25 m up. A lower robot is stopped by lower things.
+    hit = low & inside & (up_m > np.clip(camera.height_m / 5, 0.1, 0.25))
     obstacle, explored = np.zeros((2, SIDE, SIDE), np.uint8)
     obstacle[rows[hit].astype(np.intp), columns[hit].astype(np.intp)] = 255
 

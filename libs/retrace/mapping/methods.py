@@ -1,6 +1,6 @@
 """Fitting one method, and keeping what came of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,6 @@ RANKING: dict[str, tuple[Method, ...]] = {
     "depth": ("calibrated_matching", "constant", "consistency", "scan_matching"),
     "rgb": ("constant", "consistency", "calibrated_matching", "scan_matching"),
 }
-
-
-def default_method(recipe: AdaptRecipe) -> Method | None:
-    return next((method for method in RANKING[recipe.mapper] if method in recipe.methods), None)
 
 
 @dataclass(frozen=True)
@@ -57,9 +53,9 @@ class Lesson:
         elif self.method == "constant_ground_truth":
             corrector = supervised.fit_constants(trips, truths())
         else:
-            corrector, outcome = adapt(
-                self.method, trips[: self.recipe.trips], self.recipe, session
-            )
+            count = min(len(trips), self.recipe.trips)  # If fewer, still from every world.
+            some = [trips[index * len(trips) // count] for index in range(count)]
+            corrector, outcome = adapt(self.method, some, self.recipe, session)
             if outcome:
                 write_text(self.output.with_suffix(".json"), outcome.model_dump_json())
         corrector.save(self.output)
@@ -74,6 +70,16 @@ class Lesson:
     def outcome(self) -> Outcome | None:
         path = self.output.with_suffix(".json")
         return Outcome.parse(path.read_bytes(), path) if path.exists() else None
+
+
+def best_lesson(lessons: Iterable[Lesson]) -> Lesson | None:
+    """The first by rank whose correction was kept, or failing that the first by rank."""
+    ranked = [
+        (not (outcome := each.outcome()) or not outcome.kept, order.index(each.method), each)
+        for each in lessons
+        if each.method in (order := RANKING[each.recipe.mapper]) and each.name == each.method
+    ]
+    return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None
 
 
 def outcome_figures(lessons: Sequence[Lesson]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from retrace.errors import RetraceError
 from retrace.files import write_text
 from retrace.mapping.driving import Recording, Venue, shares, training_venues, venues
 from retrace.mapping.folder import CORRECTOR_FILE, REPORT_FILE, RESULTS_FILE, Crew, Results, claimed
-from retrace.mapping.methods import Lesson, default_method, outcome_figures
+from retrace.mapping.methods import Lesson, best_lesson, outcome_figures
 from retrace.mapping.pretraining import pretrain
 from retrace.mapping.progress import Report
 from retrace.mapping.recipes import AdaptRecipe, Method
@@ -73,10 +73,10 @@ def run_protocol(recipe: AdaptRecipe, out: Path, report: Report = lambda _: None
             "adapted_in": [each.venue.name for each in trips],
             "scored_in": [venue.name for venue in evaluation],
         }
-        results = Results(methods=methods, default=default_method(recipe), details=details)
-        if results.default:
-            lessons[results.default][0].corrector().save(out / CORRECTOR_FILE)
         first = {name: taught[0] for name, taught in lessons.items()}
+        if best := best_lesson(first.values()):
+            best.corrector().save(out / CORRECTOR_FILE)
+        results = Results(methods=methods, default=best.name if best else None, details=details)
         parts = against_truth(runs, scores)
         write_report(out / REPORT_FILE, recipe, results, first, trips[0].runs(), **parts)
         write_text(out / RESULTS_FILE, results.model_dump_json(indent=2))
@@ -133,6 +133,9 @@ def _variants(recipe: AdaptRecipe) -> list[tuple[str, Method, AdaptRecipe]]:
             (f"{name}={value}".lower(), "consistency", recipe.model_copy(update={name: value}))
             for name, values in changes.items()
             for value in values
-            if getattr(recipe, name) != value
+            if getattr(recipe.resolved(), name) != value
         ]
+        # BCE takes the outbound map for labels, which it would otherwise be free to move.
+        fixed = recipe.model_copy(update={"loss": "bce", "target": "outbound"})
+        rows.append(("loss=bce,target=outbound", "consistency", fixed))
     return rows

@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.files import write_text
+from retrace.files import digest, write_text
 from retrace.geometry import Array, relative
 from retrace.mapping import figures
+from retrace.mapping.consistency import LEAST_OVERLAP_M2, disagreement
 from retrace.mapping.corrector import PoseCorrector
-from retrace.mapping.egocentric import CAMERA, camera_of
+from retrace.mapping.egocentric import CAMERA, OBSTACLE, REACH_M, SURE, camera_of
 from retrace.mapping.folder import (
     CORRECTOR_FILE,
     MAP_FILE,
@@ -23,7 +25,7 @@ from retrace.mapping.folder import (
     claimed,
 )
 from retrace.mapping.maps import GlobalMap
-from retrace.mapping.methods import Lesson, default_method, outcome_figures
+from retrace.mapping.methods import RANKING, Lesson, best_lesson, outcome_figures
 from retrace.mapping.networks import read_part
 from retrace.mapping.pretraining import pretrain
 from retrace.mapping.progress import Progress, Report
@@ -49,11 +51,13 @@ def adapt_to_bag(
     reel = open_bag(Path(source.bag), source.topic or None, depth=recipe.mapper == "depth")
     first = next(reel.shots)
     recipe = _fitted_to(recipe, reel.hfov_deg, first.picture())
-    if not (default := default_method(recipe)):
+    if not set(RANKING[recipe.mapper]) & set(recipe.methods):
         raise RetraceError(
             "a bag has no true poses; give --methods one that needs none, as constant"
         )
     settings = recipe.lasting() | source.model_dump()
+    # A bag that is recorded again under one name must not be taken for the first.
+    settings["bag_contents"] = digest((odometry.poses.tobytes(), reel.total))
     with claimed(out, settings):
         pretrain(recipe, pretrained := recipe.pretrained_folder(out), Crew(recipe.workers, report))
         if not (path := out / "recordings" / "bag.npz").exists():
@@ -65,6 +69,7 @@ def adapt_to_bag(
             save_all(path, [_in_steps(reel, odometry, see, report)])
         (drive,) = load_all(path, Run)
         trips = round_trips(drive, recipe.steps)
+        _refuse_blind(trips)
         recipe = recipe.model_copy(update={"trips": len(trips)})
         lessons = {
             str(m): Lesson(m, m, recipe, out / "correctors", pretrained) for m in recipe.methods
@@ -73,7 +78,8 @@ def adapt_to_bag(
         for name, lesson in lessons.items():
             lesson.learn(trips, list, report)
             maps[name] = GlobalMap(drive.maps, lesson.corrector().replay(drive))
-        lessons[default].corrector().save(out / CORRECTOR_FILE)
+        default = (best := best_lesson(lessons.values()) or lessons["unadapted"]).name
+        replace(best.corrector(), lens=reel.lens).save(out / CORRECTOR_FILE)
         maps["unadapted"].export(out / MAP_BEFORE_FILE)
         maps[default].export(out / MAP_FILE)
 
@@ -93,12 +99,16 @@ def round_trips(drive: Run, steps: int) -> list[Run]:
     """Up to `steps` steps about each about-turn. The turn at home makes a round trip too."""
     yaw_rad = chain(drive.odometry)[:, 2]
     gone_m = np.append(0, np.abs(drive.odometry[:, 0]).cumsum())
-    turns, start = [], 0
+    turns, start = list[int](), 0
     while start < len(yaw_rad):
         near = slice(start, np.searchsorted(gone_m, gone_m[start] + ABOUT_TURN_M))
         turned_rad = np.abs(yaw_rad[near] - yaw_rad[start])
         if turned_rad.max() >= ABOUT_TURN_RAD:
-            turns.append(start + int(np.argmax(turned_rad >= math.pi / 2)))
+            turn = start + int(np.argmax(turned_rad >= math.pi / 2))
+            if turns and gone_m[turn] - gone_m[turns[-1]] < LEAST_LEG_M:
+                turns.pop()  # Two on one spot leave it facing the same way.
+            else:
+                turns.append(turn)
         start += 1 + int(np.argmax(turned_rad >= ABOUT_TURN_RAD))
     trips, ends = [], [0, *turns, len(drive.odometry)]
     for before, turn, after in zip(ends, turns, ends[2:], strict=False):
@@ -112,6 +122,17 @@ def round_trips(drive: Run, steps: int) -> list[Run]:
             "a few metres, turning about on the spot, and driving back"
         )
     return trips
+
+
+def _refuse_blind(trips: list[Run]) -> None:
+    """Maps that show nothing agree perfectly, and would pass any odometry for good."""
+    overlaps_m2 = disagreement(trips, [chain(trip.odometry) for trip in trips])[1]
+    seen = any((trip.maps[..., OBSTACLE] >= SURE).any() for trip in trips)
+    if not seen or overlaps_m2.max() < LEAST_OVERLAP_M2:
+        raise RetraceError(
+            "the ways out and back show nothing in common; check the depth's units, "
+            f"--camera-height-m and --camera-pitch-deg, and drive within {REACH_M:.0f} m of walls"
+        )
 
 
 def _fitted_to(recipe: AdaptRecipe, hfov_deg: float | None, picture: Array) -> AdaptRecipe:

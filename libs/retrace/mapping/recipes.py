@@ -65,8 +65,8 @@ class Fitting(Record):
         default="both", description="outbound holds that map fixed; both lets it move too"
     )
     masked: bool = Field(default=True, description="count only cells seen on both legs")
-    windows: Literal["none", "turn", "anywhere"] = Field(
-        default="anywhere", description="fit to parts of trips: none, at the turn, or anywhere"
+    windows: Literal["auto", "none", "turn", "anywhere"] = Field(
+        default="auto", description="fit to parts of trips: none, at the turn, anywhere, or auto"
     )
     guard: bool = Field(default=True, description="drop a correction unless the maps agree better")
     fusion_side: int = Field(default=32, description="cells a side of a map in the loss: 32 or 64")
@@ -156,6 +156,11 @@ class AdaptRecipe(Fitting, Pretraining, Resumable):
         names = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         return list(dict.fromkeys(name.strip() for name in names.split(",") if name.strip()))
 
+    def resolved(self) -> "AdaptRecipe":
+        """Over a few steps, an RGB mapper's own errors look more alike than the walls do."""
+        windows = "none" if self.mapper == "rgb" else "anywhere"
+        return self.model_copy(update={"windows": windows}) if self.windows == "auto" else self
+
     def pretrained_folder(self, out: Path) -> Path:
         return Path(self.pretrained) if self.pretrained else out / "pretrained"
 
@@ -179,7 +184,7 @@ _PUBLISHED: dict[str, Any] = {
     **{"networks": "published", "mapper": "rgb", "goals": "ppo", "steering": "learned"},
     **{"training_worlds": 72, "evaluation_worlds": 14, "trips": 160, "runs": 10},
     **{"iterations": 4000, "learning_rate": 5e-5, "fusion_side": 64, "frame_stride": 1},
-    **{"target": "outbound", "windows": "turn", "guard": False},
+    **{"target": "outbound", "guard": False},
     **{"explorations": 10, "exploration_steps": 1000, "replan_steps": 1},
     **{"pretraining_runs": 1000, "pretraining_iterations": 100_000},
     **{"ppo_updates": 140, "ppo_episodes": 72, "ppo_goals": 40},

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from retrace.errors import RetraceError
 from retrace.geometry import Array, relative
-from retrace.mapping.egocentric import CELL_M, OBSTACLE_HEIGHTS_M, project
+from retrace.mapping.egocentric import CELL_M, HIGHEST_OBSTACLE_M, project
 from retrace.mapping.maps import GlobalMap
 from retrace.mapping.runs import Truth
 from retrace.sim.actuation import Actuation, Odometer
@@ -28,7 +28,7 @@ class Ground:
     """The largest piece of a scene's floor."""
 
     def __init__(self, scene: Scene) -> None:
-        self.scene, self.body = scene, Body(scene.floor_map(OBSTACLE_HEIGHTS_M[1]), RADIUS_M)
+        self.scene, self.body = scene, Body(scene.floor_map(HIGHEST_OBSTACLE_M), RADIUS_M)
         floor = self.body.floor
         _, pieces = cv2.connectedComponents((floor.clearance_m >= RADIUS_M).astype(np.uint8))
         roomy = floor.clearance_m >= START_CLEARANCE_M

@@ -12,13 +12,13 @@ from retrace.mapping.egocentric import project
 from retrace.mapping.maps import GlobalMap
 from retrace.mapping.recipes import SIZES
 from retrace.routes.pictures import same_shape
-from retrace.sim.actuation import actions_in
+from retrace.sim.actuation import STEP_M, actions_in
 
 LEAST_STEP = 0.8  # In actions: 0.2 m, or 8 degrees. The next frame usually makes up the rest.
 
 
 def is_step(motion: Array) -> bool:
-    return bool(np.abs(actions_in(motion)).sum() >= LEAST_STEP)
+    return bool(np.abs(actions_in(motion)).sum() + abs(motion[1]) / STEP_M >= LEAST_STEP)
 
 
 def eyes(corrector: PoseCorrector) -> Callable[[Array], Array]:
@@ -41,6 +41,8 @@ def eyes(corrector: PoseCorrector) -> Callable[[Array], Array]:
                 f"the picture is {picture.dtype} of shape {picture.shape}; this corrector takes "
                 f"{wanted}, in the proportions {size[0]} wide to {size[1]} high"
             )
+        if corrector.lens:
+            picture = corrector.lens.undistort(picture if mapper else picture.astype(np.float32))
         if mapper:
             return mapper.see(picture)
         small = cv2.resize(picture.astype(np.float32), size, interpolation=cv2.INTER_NEAREST_EXACT)

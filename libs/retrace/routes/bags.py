@@ -36,7 +36,7 @@ def open_bag(path: Path, topic: str | None, *, depth: bool = False) -> Reel:
         first = _picture(decode, next(bag.messages(topic))[0], None, f"{topic} in {path}")
         lens = _calibration(bag, topic, first)
         shots = _shots(path, bag, topic, decode, lens, stack.pop_all())
-    return Reel(shots, counts[topic], lens.hfov_deg if lens else None)
+    return Reel(shots, counts[topic], lens.hfov_deg if lens else None, lens)
 
 
 def _calibration(bag: Bag, topic: str, first: Array) -> Calibration | None:

@@ -86,7 +86,9 @@ class Calibration:
         if self._ideal:
             return rgb
         whole, fraction = _fixed_point_maps(self, width, height)
-        return cv2.remap(rgb, whole, fraction, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        # Blending depths would put points in the air between an edge and what is behind it.
+        method = cv2.INTER_NEAREST if rgb.dtype.kind == "f" else cv2.INTER_LINEAR
+        return cv2.remap(rgb, whole, fraction, method, borderMode=cv2.BORDER_REPLICATE)
 
     @property
     def _ideal(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from retrace.geometry import Array
+from retrace.routes.calibration import Calibration
 
 FRAME_PERIOD_S = 0.25  # Pictures carry no times, so they play at 4 Hz.
 MAX_MENDED_STEP_S = 1.0
@@ -33,6 +34,7 @@ class Reel(NamedTuple):
     shots: Iterator[Shot]
     total: int | None = None
     hfov_deg: float | None = None
+    lens: Calibration | None = None  # That its pictures were redrawn from.
 
 
 def mend_times(shots: Iterable[Shot]) -> Iterator[Shot]:

@@ -21,7 +21,7 @@ def subgoal_losses(network: SubgoalPolicy, batch: dict[str, Tensor]) -> dict[str
     frames = batch["frames"]
     with torch.no_grad():
         if frames.dtype == torch.uint8:
-            chunks = frames.split(CPU_CHUNK if frames.is_cpu else len(frames))
+            chunks = torch.split(frames, CPU_CHUNK if frames.is_cpu else len(frames))
             frames = torch.cat([network.encoder(chunk) for chunk in chunks])
         tokens = frames.float()
     # Unlike indexing, this sums its gradient in a fixed order, so a resumed run ends the same.
