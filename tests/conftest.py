@@ -10,8 +10,13 @@ from hypothesis import settings
 
 import retrace
 from drives import Drive
+from retrace.workers import use_one_thread
 from retrace_cli.main import main
 
+# Tests share the cores, where threads only wait for each other; and sums come out the same only at
+# the same thread count. Processes that a test starts inherit this.
+os.environ.update(OMP_NUM_THREADS="1", OPENCV_FOR_THREADS_NUM="1")
+use_one_thread()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

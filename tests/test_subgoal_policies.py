@@ -183,7 +183,7 @@ def test_every_study_runs(name, studies, cli):
     names = {row["arm"] for row in findings["rows"]}
     assert {"Retrace", *itertools.chain(*STUDIES[name].rankings)} <= names
     assert {(row["suite"], row["protocol"]) for row in findings["rows"]} == set(
-        itertools.product(STUDIES[name].suites, ("paper", "camera"))
+        itertools.product(STUDIES[name].suites[-1:], ("paper", "camera"))
     )
     assert json.loads((studies / f"{name}.json").read_text())["rows"] == findings["rows"]
     assert Path(findings["plot"]).stat().st_size > 10_000

@@ -33,21 +33,13 @@ def query(stack, expression):
         return [float(series["value"][1]) for series in json.load(response)["data"]["result"]]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """Sums come out the same only at the same thread count, and tests share the cores."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        yield
-
-
 @pytest.fixture(scope="module")
 def stack_values(tmp_path_factory):
     return {"scenes": tmp_path_factory.mktemp("scenes")}
 
 
 @pytest.fixture(scope="module")
-def run(one_thread, stack, tmp_path_factory):
+def run(stack, tmp_path_factory):
     out, queue = tmp_path_factory.mktemp("remote"), tasks.connect(stack)
     pids = {service.name: service.pid for service in stacks.status(stack)}
     process = train(out, "--remote")

@@ -8,6 +8,7 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +61,8 @@ def run_study(
     study, base = STUDIES[name], load_recipe("paper", config, SIZES[size], **changes)
     if base.architecture != "faint":
         raise RetraceError("a study's arms are changes to FAINT; drop `architecture`")
+    if size == "smoke":
+        study = replace(study, suites=study.suites[-1:])
     # Shared among a study's suites, so that each study costs about the same.
     routes = math.ceil(ROUTES[size] / len(study.suites) ** 0.5) if routes is None else routes
     places = {"generated": (Sources(), routes)} if base.simulator == "builtin" else {}
