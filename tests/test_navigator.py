@@ -87,6 +87,12 @@ def test_a_blank_frame_stops_the_robot_and_holds_the_estimate(level, route, driv
     assert (after.state, after.taught_frame) == ("following", pytest.approx(31, abs=2))
 
 
+def test_grain_on_a_plain_wall_is_no_dead_camera_yet_nothing_to_drive_on(route, drive, rng):
+    walls = rng.normal(150, 15, (6, *drive.frames[0].shape)).astype(np.uint8)
+    steps = retrace.replay(route, [*drive.frames[:20], *walls])[20:]
+    assert {(step.state, step.speed_m_s) for step in steps} == {("searching", 0)}
+
+
 def test_noise_stops_the_robot(route, drive, rng):
     noise = rng.integers(0, 256, (10, *drive.frames[0].shape), np.uint8)
     assert not any(

@@ -8,6 +8,7 @@ from retrace.routes.pictures import resized
 
 GREY_PX = (64, 36)
 BLANK_LEVELS = 2.0  # A picture whose deviation is under this, of 255, shows nothing.
+GRAIN_LEVELS = 16  # Of mean deviation. Less is a grainy camera on a plain wall: a blank picture.
 FROZEN_S = 0.7  # A base and a camera that are each a tick late still show motion within this.
 # Commanded arc after which the picture must have changed at all, and by more than noise.
 REPEATED_M, STALLED_M = 0.05, 0.18
@@ -64,7 +65,7 @@ def is_noise(rgb: Array) -> bool:
     sample = _sampled(rgb)
     deviation = np.abs(sample - sample.mean()).mean()
     neighbours = min(np.abs(np.diff(sample, axis=axis)).mean() for axis in (0, 1))
-    return bool(deviation > 8 and neighbours > 1.15 * deviation)
+    return bool(deviation > GRAIN_LEVELS and neighbours > 1.15 * deviation)
 
 
 def _sampled(rgb: Array) -> Array:
