@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from retrace.bars import Bars
 from retrace.errors import RetraceError, StateError
 from retrace.files import digest, refuse_full_folder
 from retrace.mapping.folder import (
@@ -17,7 +18,7 @@ from retrace.mapping.folder import (
     Results,
     claimed,
 )
-from retrace.mapping.progress import Bars, Progress, Report
+from retrace.mapping.progress import Progress, Report
 from retrace.mapping.recipes import RECIPES, AdaptRecipe, BagSource, load_recipe
 from retrace_cli.output import Commands, Output, add_record_options, record_values, table
 
@@ -50,10 +51,14 @@ def _adapt(options: argparse.Namespace) -> Output:
     if source.bag and options.remote:
         raise RetraceError("a bag is adapted to where it lies; drop --remote")
     with closing(Bars()) as bars:
+
+        def report(now: Progress) -> None:
+            bars.draw(now.stage, now.done, now.total, now.loss)
+
         results = (
-            _adapt_remotely(recipe, out, bars)
+            _adapt_remotely(recipe, out, report)
             if options.remote
-            else _adapt_here(recipe, source, out, bars)
+            else _adapt_here(recipe, source, out, report)
         )
     files = {"report": REPORT_FILE, "corrector": CORRECTOR_FILE, "map": MAP_FILE}
     paths = {name: str(out / file) for name, file in files.items() if (out / file).exists()}

@@ -1,10 +1,8 @@
 """How far a run has come, and how its fitting went. Reading these needs no torch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from retrace.files import Header, Record
 
@@ -39,26 +37,3 @@ class Outcome(Header):
     overlap_m2: tuple[float, float]
     path_ratio: float  # The corrected length of the trips over the odometry's.
     kept: bool
-
-
-class Bars:
-    """A `Report` that draws a bar for each stage, on standard error."""
-
-    def __init__(self) -> None:
-        self._bar: tqdm[Any] | None = None
-        self._stage = ""
-
-    def __call__(self, progress: Progress) -> None:
-        if self._bar is None or progress.stage != self._stage:
-            self.close()
-            self._stage = progress.stage
-            self._bar = tqdm(
-                None, self._stage, progress.total, initial=progress.done, mininterval=1
-            )
-        if progress.loss is not None:
-            self._bar.set_postfix(loss=f"{progress.loss:.4f}", refresh=False)
-        self._bar.update(progress.done - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from retrace.bars import Bars
 from retrace.files import Header, Record, atomic_path
 from retrace.training.recipes import Recipe
 
@@ -55,25 +54,7 @@ class Progress(Record):
     loss: float | None = None
 
 
-class ProgressBars:
-    """A bar for each stage of each round, on standard error."""
-
-    def __init__(self) -> None:
-        self._title = ""
-        self._bar: tqdm[Any] | None = None
-
+class ProgressBars(Bars):
     def show(self, progress: Progress) -> None:
         title = f"round {progress.round}/{progress.rounds}, {progress.stage}"
-        if self._bar is None or title != self._title:
-            self.close()
-            self._title, unit = title, UNITS[progress.stage]
-            self._bar = tqdm(
-                None, title, progress.total, unit=unit, initial=progress.done, mininterval=1
-            )
-        if progress.loss is not None:
-            self._bar.set_postfix(loss=f"{progress.loss:.3f}", refresh=False)
-        self._bar.update(progress.done - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self.draw(title, progress.done, progress.total, progress.loss, UNITS[progress.stage])
