@@ -1,5 +1,7 @@
 """Training on recorded drives: alone, mixed with simulation, and from a user's bag."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -8,6 +10,8 @@ from drives import TINY_FAINT
 from retrace.navigation.bundle import Bundle
 from retrace.training.datasets.trajectory import write_trajectory
 from retrace.training.learner import Learner
+from retrace.training.recorded import plan_packing
+from retrace.training.run import RunFolder
 from retrace.training.shards import read_shard
 from test_datasets import ODOMETRY, TIMES_S, write_bag
 
@@ -37,6 +41,20 @@ def test_bad_drives_are_named(drive, tmp_path, refusal):
     assert not (tmp_path / "run").exists()
     (tmp_path / "data/a/7.jpg").unlink()
     assert "a: 7.jpg: it is missing" in refusal(*REAL, *flags)
+
+
+def test_a_bag_that_is_recorded_again_is_read_again(tmp_path):
+    def planned():
+        (packing,) = plan_packing([bag], RunFolder(tmp_path / "run"), 90, for_matcher=True)
+        return packing
+
+    bag = write_bag(tmp_path / "a.bag", TIMES_S, ODOMETRY)
+    first = planned()
+    assert planned().shard == first.shard
+    shutil.rmtree(bag)
+    write_bag(bag, TIMES_S[:35], ODOMETRY)
+    assert planned().shard != first.shard
+    assert len(planned().trajectories[0].poses()) < len(first.trajectories[0].poses())
 
 
 def test_mixed_fine_tunes_the_shipped_model_on_a_bag_and_in_simulation(tmp_path, cli, monkeypatch):

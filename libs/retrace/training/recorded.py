@@ -65,7 +65,10 @@ def plan_packing(
     paths = []
     for path in drives:
         if is_bag(path):
-            if not (converted := folder.path / "drives" / digest(path.resolve())).exists():
+            # A bag that is recorded again under one name must not be taken for the first.
+            files = sorted(path.iterdir()) if path.is_dir() else [path]
+            name = digest([(f.resolve(), f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+            if not (converted := folder.path / "drives" / name).exists():
                 with atomic_path(converted) as scratch:
                     convert_bags([path], scratch)
             path = converted
