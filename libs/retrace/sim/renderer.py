@@ -50,8 +50,7 @@ void main() {
 
 
 @functools.cache
-def _program() -> moderngl.Program:
-    """One context and one program a process: compiling costs more than a hundred frames."""
+def gl_context() -> moderngl.Context:
     os.environ.setdefault("LP_NUM_THREADS", "0")  # Our frames are too small for llvmpipe's threads.
     try:
         context = moderngl.create_context(require=330, standalone=True, backend="egl")  # type: ignore[arg-type]
@@ -62,12 +61,18 @@ def _program() -> moderngl.Program:
             "container set NVIDIA_DRIVER_CAPABILITIES=all"
         ) from None
     context.front_face = "cw"  # Our clip y points down, which mirrors the winding.
-    return context.program(vertex_shader=VERTEX_SHADER, fragment_shader=FRAGMENT_SHADER)
+    return context
+
+
+@functools.cache
+def _program() -> moderngl.Program:
+    """One a process: compiling costs more than a hundred frames."""
+    return gl_context().program(vertex_shader=VERTEX_SHADER, fragment_shader=FRAGMENT_SHADER)
 
 
 @functools.cache
 def _target(width_px: int, height_px: int) -> moderngl.Framebuffer:
-    context, size = _program().ctx, (width_px, height_px)
+    context, size = gl_context(), (width_px, height_px)
     return context.framebuffer(context.renderbuffer(size), context.depth_renderbuffer(size))
 
 
@@ -75,7 +80,7 @@ class _Upload:
     """A mesh and its textures, on the GPU."""
 
     def __init__(self, mesh: Mesh, textures: Array) -> None:
-        context = _program().ctx
+        context = gl_context()
         vertices = context.buffer(mesh.vertices.tobytes())
         indices = context.buffer(mesh.triangles.astype(np.uint32).tobytes())
         layout = (vertices, "3f 2f 3f 1f", "position", "uv", "colour", "layer")
@@ -88,7 +93,7 @@ class _Upload:
 
     def draw(self, pose: Array, spans: Sequence[Sequence[int]]) -> None:
         """Each span is a first triangle and an end."""
-        _set_uniforms(pose=pose)
+        set_uniforms(_program(), pose=pose)
         self._textures.use()
         for first, end in spans:
             self._vertex_array.render(vertices=3 * (end - first), first=3 * first)
@@ -98,9 +103,9 @@ class _Upload:
             part.release()
 
 
-def _set_uniforms(**values: object) -> None:
+def set_uniforms(program: moderngl.Program, **values: object) -> None:
     for name, value in values.items():
-        _program()[name].write(np.asarray(value, np.float32).tobytes())  # type: ignore[union-attr]
+        program[name].write(np.asarray(value, np.float32).tobytes())  # type: ignore[union-attr]
 
 
 class MeshScene:
@@ -141,8 +146,9 @@ class MeshScene:
         things: Sequence[Thing] = (),
     ) -> Array:
         world_from_base = world_from_base - self._origin
-        clip_from_world = _clip_from_world(world_from_base, camera)
-        _set_uniforms(
+        clip_from_world = projection(world_from_base, camera)
+        set_uniforms(
+            _program(),
             clip_from_world=clip_from_world.T,
             gain=lighting.gain_rgb,
             toward_sun=lighting.toward_sun,
@@ -194,7 +200,7 @@ class MeshScene:
         return tiles[np.argsort((offsets_m + self._tile_reach[tiles, :2]).sum(1))]
 
 
-def _clip_from_world(world_from_base: Array, camera: Camera) -> Array:
+def projection(world_from_base: Array, camera: Camera) -> Array:
     """Clip y points down, so that OpenGL's bottom-up rows come out top-down."""
     x_m, y_m, yaw = world_from_base
     right, down, forward = camera.axes(yaw)
