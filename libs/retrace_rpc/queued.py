@@ -73,6 +73,7 @@ class QueuedHost:
                     run=self._run,
                     site=wire_trials.pack_site(job.site, self._scenes) if job.site else None,
                     without_tokens=not job.cache.budget_bytes,
+                    hard=job.hard,
                 ),
             )
             for job in jobs
@@ -151,6 +152,7 @@ class TaskRunner:
                     shard,
                     cache,
                     site,
+                    asked.hard,
                 )
             )
             for tokens in cache.folder.glob("*/*.npy"):

@@ -19,6 +19,7 @@ from retrace.routes.pictures import resized, squashed
 
 VIEW_ASPECT = 16 / 9
 MAX_VIEW_HFOV_DEG = 130.0  # The widest lens in training. Wider ones are read as if they were this.
+PHONE_LIFT = 0.25  # Of its height: how far a robot raises its view, to see what a phone saw.
 # The lookout cuts the picture into sectors, and the range in each into these bins and "beyond".
 SECTORS, RANGES_M = 30, np.geomspace(0.2, 2.4, 15)
 MAX_THREADS = 4

@@ -7,13 +7,12 @@ from tqdm import tqdm
 
 from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative
 from retrace.navigation.camera import is_blank, small_grey
-from retrace.navigation.model import MAX_VIEW_HFOV_DEG, Model
+from retrace.navigation.model import MAX_VIEW_HFOV_DEG, PHONE_LIFT, Model
 from retrace.routes.pictures import Lens
 from retrace.routes.route import Route
 
 STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
-PHONE_LIFT = 0.17
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
 

@@ -46,12 +46,13 @@ class Task:
     shard: Path
     cache: TokenCache
     site: Site | None = None  # In place of the generated world, whose number then only seeds it.
+    hard: bool = False  # It dwells on phones and high cameras.
 
 
 def collect(task: Task) -> Path:
     rng = np.random.default_rng([task.world, 1])
     model = Model.shared(task.student)
-    regime, site = regime_for(model.manifest, task.site), task.site
+    regime, site = regime_for(model.manifest, task.site, hard=task.hard), task.site
     kind = None if site else variety.KINDS[task.world % len(variety.KINDS)]
     with closing(open_scene(site or task.world, kind)) as scene:
         height_m = regime.camera_height_m(rng)
@@ -221,7 +222,13 @@ class _Recorder:
         if conditions.sways:
             pose, camera = camera.swayed(pose, self._rng)
         things = self._floor.things
-        rgb, depth_m = self._scene.render_with_depth(pose, camera, conditions.lighting, things)
+        rows, up = camera.height_px, round(conditions.lift * camera.height_px)
+        taller = replace(camera, height_px=rows + 2 * up)
+        rgb, depth_m = self._scene.render_with_depth(pose, taller, conditions.lighting, things)
+        rgb, depth_m = rgb[:rows], depth_m[:rows]
+        # To the losses a lifted crop is a pitched camera, which is right to a third of a token.
+        lifted = np.arctan(2 * up / camera.width_px * np.tan(np.radians(camera.hfov_deg) / 2))
+        camera = replace(camera, pitch_deg=camera.pitch_deg + np.degrees(lifted))
         jpeg = pictures.to_jpeg(conditions.sensor.capture(rgb, self._rng))
         samples_m = cv2.resize(depth_m, DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT)
         ranges_m = known_m = self._ranges_m(self._floor, pose)

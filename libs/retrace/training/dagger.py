@@ -122,7 +122,8 @@ class _Run:
         # Every episode has one turn before any has a second, whatever the size of its floor.
         visits = [(s, i) for s in sites for i in range(0, len(s.episodes) or 1, recipe.episodes)]
         order = np.random.default_rng([recipe.seed, 5]).permutation(len(visits))
-        for number, (round_index, index) in enumerate(np.ndindex(rounds, recipe.worlds)):
+        places = [(r, index) for r in range(rounds) for index in range(recipe.worlds_in(r))]
+        for number, (round_index, index) in enumerate(places):
             site = None
             if visits:
                 site, first = visits[order[number % len(visits)]]
@@ -136,14 +137,15 @@ class _Run:
                 shard=self._folder.shard(round_index, index),
                 cache=self._cache,
                 site=site,
+                hard=recipe.is_hard(round_index),
             )
             tasks.append(task)
-        return tasks
+        return [task for task in tasks if task.hard] or tasks
 
     def _collect(self, tasks: list[Task]) -> None:
         """Make whatever is missing of this round's shards and earlier ones."""
         missing = [task for task in tasks if not task.shard.exists()]
-        later = (self._recipe.rounds - self._round - 1) * self._recipe.worlds
+        later = sum(map(self._recipe.worlds_in, range(self._round + 1, self._recipe.rounds)))
         self._folder.check_room(
             (len(missing) + later) * self._recipe.episodes, self._cache.room_bytes()
         )
@@ -242,5 +244,6 @@ def _rate(recipe: Recipe, round_index: int, step: int, steps: int) -> float:
     if recipe.optimiser == "adamw":
         done = max(0, step - warm_up_steps) / max(1, steps - warm_up_steps)
         return recipe.learning_rate * min(rising, (1 + math.cos(math.pi * done)) / 2)
-    falling, run_done = 1.5 * (1 - step / steps), round_index / recipe.rounds
+    falling = 1.5 * (1 - step / steps)
+    run_done = round_index / max(1, recipe.rounds - bool(recipe.hard_round))
     return recipe.learning_rate * (min(rising, 1, falling) * (1 - 0.5 * run_done))

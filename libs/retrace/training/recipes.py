@@ -22,6 +22,13 @@ class Recipe(Sources, Design, Resumable):
     worlds: int = Field(
         default=140, ge=0, le=50_000, description="new worlds, or visits to scenes, in each round"
     )
+    hard_round: int = Field(
+        default=0,
+        ge=0,
+        le=10,
+        description="the last round learns from this many times the worlds, and from them alone; "
+        "they dwell on phones and high cameras",
+    )
     episodes: int = Field(
         default=8, ge=1, le=64, description="routes in each world, driven as one batch"
     )
@@ -75,6 +82,12 @@ class Recipe(Sources, Design, Resumable):
     def design(self) -> Design:
         return Design(**self.model_dump(include=set(Design.model_fields)))
 
+    def is_hard(self, round_index: int) -> bool:
+        return self.hard_round > 0 and round_index == self.rounds - 1
+
+    def worlds_in(self, round_index: int) -> int:
+        return self.worlds * (self.hard_round if self.is_hard(round_index) else 1)
+
     def student_share(self, round_index: int) -> float:
         """As the authors' code has it. Their text prints beta^round, which ends on the oracle."""
         return 1 - self.beta**round_index
@@ -98,7 +111,7 @@ _FAINT_SIM: dict[str, Any] = _FAINT | {
 RECIPES = {
     "smoke": Recipe(rounds=2, worlds=2, episodes=4, epochs=8, validation_routes=2),
     "quick": Recipe(rounds=3, worlds=60, epochs=1.8, validation_routes=20),
-    "default": Recipe(),
+    "default": Recipe(rounds=5, hard_round=3),
     "paper": Recipe(**_FAINT_SIM, worlds=1250, epochs=1),
     "paper-10pct": Recipe(**_FAINT_SIM, worlds=125, epochs=3),
     "paper-real": Recipe(

@@ -36,15 +36,15 @@ class Regime:
     shown: Callable[[Array, float], Array]  # Of keyframes at these arcs, to a robot at that one.
 
 
-def regime_for(student: Manifest, site: Site | None) -> Regime:
+def regime_for(student: Manifest, site: Site | None, *, hard: bool = False) -> Regime:
     if not student.subgoals:
         return Regime(
             0.18,
             (0.1, 0.05),
-            variety.camera_height_m,
+            partial(variety.camera_height_m, hard=hard),
             lambda rng: rng.uniform(0.1, 0.22),
             variety.teacher,
-            variety.teach_and_repeat_conditions,
+            partial(variety.teach_and_repeat_conditions, hard=hard),
             _no_things if site and site.simulator == "habitat" else variety.things,
             variety.keyframe_samples,
             partial(window, offsets_m=student.window_m),

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.random import Generator
 
 from retrace.geometry import Array, compose
+from retrace.navigation.model import PHONE_LIFT
 from retrace.navigation.pursuit import Track
 from retrace.sim.oracle import Oracle
 from retrace.sim.props import Props
@@ -24,15 +25,19 @@ class Conditions:
     lighting: Lighting
     sensor: Sensor
     sways: bool = False
+    lift: float = 0.0  # The picture is a crop from this share of its height above the axis.
 
 
-def camera_height_m(rng: Generator) -> float:
+def camera_height_m(rng: Generator, *, hard: bool) -> float:
     spans_m = (0.3, 0.6), (0.15, 0.3), (0.6, 1.2), (1.3, 1.6)
-    return rng.uniform(*spans_m[rng.choice(4, p=[0.74, 0.1, 0.06, 0.1])])
+    odds = [0.6, 0.09, 0.06, 0.25] if hard else [0.74, 0.1, 0.06, 0.1]
+    return rng.uniform(*spans_m[rng.choice(4, p=odds)])
 
 
-def teach_and_repeat_conditions(rng: Generator, height_m: float) -> tuple[Conditions, Conditions]:
-    by_hand = rng.random() < 0.25
+def teach_and_repeat_conditions(
+    rng: Generator, height_m: float, *, hard: bool
+) -> tuple[Conditions, Conditions]:
+    by_hand = rng.random() < ((0.58 if height_m < 0.7 else 0.08) if hard else 0.25)
     spans_deg = (102, 118), (60, 130), (62, 78), (40, 62)
     odds = [0.08, 0.12, 0.72, 0.08] if by_hand else [0.58, 0.34, 0.04, 0.04]
     hfov_deg = rng.uniform(*spans_deg[rng.choice(4, p=odds)])
@@ -52,6 +57,9 @@ def teach_and_repeat_conditions(rng: Generator, height_m: float) -> tuple[Condit
     elif rng.random() < 0.25:  # Taught by another mount.
         taught_m = height_m * rng.uniform(0.85, 1.2)
         camera = replace(camera, height_m=taught_m, pitch_deg=rng.normal(0, 3))
+    if hard and hfov_deg < 90 and rng.random() < (0.9 if by_hand else 0.3):
+        # As a robot crops its own wider picture, where there is room to.
+        pair[1] = replace(pair[1], lift=PHONE_LIFT * min(1.0, 4 * rng.random()))
     return replace(pair[0], camera=camera, sways=by_hand), pair[1]
 
 

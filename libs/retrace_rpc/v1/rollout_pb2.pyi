@@ -207,6 +207,7 @@ class Collection(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     SITE_FIELD_NUMBER: _builtins.int
     WITHOUT_TOKENS_FIELD_NUMBER: _builtins.int
+    HARD_FIELD_NUMBER: _builtins.int
     world: _builtins.int
     episodes: _builtins.int
     student_share: _builtins.float
@@ -216,6 +217,8 @@ class Collection(_message.Message):
     """The name of the run, which is its folder in the store."""
     without_tokens: _builtins.bool
     """The trainer keeps no tokens, so send none."""
+    hard: _builtins.bool
+    """The episodes dwell on phones and high cameras."""
     @_builtins.property
     def site(self) -> _evaluation_pb2.Site:
         """In place of the generated world, whose number then only seeds the episodes."""
@@ -230,10 +233,11 @@ class Collection(_message.Message):
         run: _builtins.str = ...,
         site: _evaluation_pb2.Site | None = ...,
         without_tokens: _builtins.bool = ...,
+        hard: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["site", b"site"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "run", b"run", "shove", b"shove", "site", b"site", "student_share", b"student_share", "without_tokens", b"without_tokens", "world", b"world"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["episodes", b"episodes", "hard", b"hard", "run", b"run", "shove", b"shove", "site", b"site", "student_share", b"student_share", "without_tokens", b"without_tokens", "world", b"world"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
