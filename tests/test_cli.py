@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import retrace
 from drives import room, save_folder
+from retrace_cli.main import COMMANDS, main
 
 ROOT = Path(__file__).parents[1]
 
@@ -74,6 +76,23 @@ def test_bad_input_exits_2_with_its_cause(line, cause, refusal, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     room(floor=False).export("walls.glb")
     assert cause in refusal(*line.split())
+
+
+def test_the_list_of_commands_loads_no_large_library():
+    script = "import atexit, sys, retrace_cli.main as m;"
+    script += "atexit.register(lambda: print(*sys.modules, file=sys.stderr)); m.main()"
+    done = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True)
+    assert "make a route" in done.stdout
+    loaded = set(done.stderr.split())
+    assert loaded & {"retrace", "torch", "onnxruntime", "cv2", "numpy"} == {"retrace"}
+
+
+def test_every_listed_command_and_public_name_is_there():
+    for names in COMMANDS.values():
+        for name in names:
+            with pytest.raises(SystemExit, match="0"):
+                main([name, "--help"])
+    assert [getattr(retrace, name).__name__ for name in retrace.__all__] == retrace.__all__
 
 
 def test_a_wheel_teaches_and_replays_with_no_extras(folder, tmp_path):

@@ -26,20 +26,16 @@ FIGURES = ("position_error_m", "heading_error_deg", "map_iou", "coverage_m2")
 
 
 def add_commands(commands: Commands) -> None:
-    adapt = commands.add_parser(
-        "adapt", help="learn to correct odometry from round trips; run it again to resume"
-    )
+    adapt = commands.add_parser("adapt")
     adapt.add_argument("recipe", help=", ".join(RECIPES))
     adapt.add_argument("--out", required=True, metavar="DIR", help="the run's folder")
     adapt.add_argument("--config", type=Path, metavar="FILE", help="TOML that changes the recipe")
     adapt.add_argument(
         "--remote", action="store_true", help="on the trainer that `./just up` starts"
     )
-    add_record_options(
-        adapt.add_argument_group("a real robot, in place of the simulator"), BagSource
-    )
-    settings = adapt.add_argument_group("settings, which win over the recipe and the config")
-    add_record_options(settings, AdaptRecipe, defaults=False)
+    add_record_options(adapt, BagSource, "a real robot, in place of the simulator")
+    title = "settings, which win over the recipe and the config"
+    add_record_options(adapt, AdaptRecipe, title, defaults=False)
     adapt.set_defaults(run=_adapt)
 
 

@@ -14,7 +14,7 @@ OUT_HELP = "a new or empty folder, or a dataset that this command wrote"
 
 
 def add_commands(commands: Commands) -> None:
-    datasets = commands.add_parser("datasets", help="make and check recorded drives to train on")
+    datasets = commands.add_parser("datasets")
     actions = datasets.add_subparsers(required=True, metavar="ACTION", dest="action")
 
     convert = actions.add_parser("convert", help="make a dataset from bags with odometry")

@@ -3,14 +3,13 @@
 import argparse
 import io
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from retrace.robot.config import RobotConfig
+from retrace.signals import fatal, handled
 from retrace_cli.output import Commands, Output, add_record_options, record_values
 from retrace_rpc.settings import Settings
 from retrace_services.deploy.config import DeployConfig
@@ -23,8 +22,8 @@ class DeployedRobot(RobotConfig):
 
 
 def add_commands(commands: Commands) -> None:
-    deploy = commands.add_parser("deploy", help="build and start Retrace on a Jetson, over SSH")
-    fetch = commands.add_parser("fetch", help="copy a Jetson's routes and run logs back")
+    deploy = commands.add_parser("deploy")
+    fetch = commands.add_parser("fetch")
     for parser in (deploy, fetch):
         parser.add_argument("host", metavar="HOST", help="[USER@]HOST[:PORT], or an engine's URL")
         parser.add_argument("--force", action="store_true", help="replace files that differ")
@@ -53,7 +52,8 @@ def _deploy(options: argparse.Namespace) -> Output:
 
     from retrace_services.deploy import steps
 
-    with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
+    # As Ctrl-C, so that they too roll back.
+    with handled(fatal(signal.SIGTERM, signal.SIGHUP), signal.default_int_handler):
         result = steps.deploy(
             options.host,
             DeployedRobot(**record_values(options, DeployedRobot)),
@@ -88,16 +88,3 @@ def _fetch(options: argparse.Namespace) -> Output:
         *(f"Kept your {name}, which differs; --force replaces it." for name in files["kept"]),
     ]
     return Output({"folder": str(options.out), **files}, "\n".join(lines))
-
-
-@contextmanager
-def _interrupted_by(*signals: signal.Signals) -> Iterator[None]:
-    """Treat these as Ctrl-C, so that they too roll back. One that `nohup` ignores stays so."""
-    fatal = [number for number in signals if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

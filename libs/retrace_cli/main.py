@@ -1,40 +1,57 @@
-"""Parsing, dispatch and exit codes. A command imports its part of the library only when it runs."""
+"""Parsing, dispatch and exit codes."""
 
 import argparse
+import importlib
 import json
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from retrace.errors import RetraceError
-from retrace_cli import (
-    adapt,
-    bench,
-    datasets,
-    deploy,
-    replay,
-    robot,
-    routes,
-    services,
-    simulation,
-    study,
-    training,
-)
 from retrace_cli.output import Output
 
-MODULES = (
-    routes,
-    replay,
-    robot,
-    simulation,
-    training,
-    datasets,
-    study,
-    adapt,
-    services,
-    deploy,
-    bench,
-)
+# By module. Only that of the command given is imported, so that `--help` loads none.
+COMMANDS = {
+    "routes": {
+        "teach": "make a route from a recording or a camera",
+        "route": "look at a route file",
+        "export": "write a model bundle that needs no network",
+    },
+    "replay": {
+        "replay": "run the navigator over a recording or a run log",
+        "drives": "list this robot's runs, and how each ended",
+    },
+    "robot": {
+        "repeat": "drive a route once, over ROS 2",
+        "robot": "serve the console, and wait to be told what to do",
+        "doctor": "check this machine, the camera and the topics; or else a --scene",
+    },
+    "simulation": {
+        "demo": "teach and repeat a route in the simulator",
+        "eval": "measure success over many routes",
+    },
+    "training": {"train": "train a model with DAgger; run it again to resume"},
+    "datasets": {"datasets": "make and check recorded drives to train on"},
+    "study": {"study": "rerun an experiment of the FAINT paper; run it again to resume"},
+    "adapt": {"adapt": "learn to correct odometry from round trips; run it again to resume"},
+    "services": {
+        "up": "start the services, Redis and Prometheus",
+        "down": "stop them, and keep their data",
+        "status": "show each service's health",
+        "serve": "run one service in the foreground",
+        "certs": "make certificates for mutual TLS",
+    },
+    "stored": {
+        "models": "the registry's models; import FAINT's",
+        "runs": "the trainer's runs",
+        "routes": "the place service's routes",
+    },
+    "deploy": {
+        "deploy": "build and start Retrace on a Jetson, over SSH",
+        "fetch": "copy a Jetson's routes and run logs back",
+    },
+    "bench": {"bench": "time things against a baseline in the same run"},
+}
 EXTRAS = {
     "sim": ("moderngl", "scipy", "jinja2"),
     "train": ("torch", "onnx", "onnxscript", "matplotlib"),
@@ -56,11 +73,15 @@ class _Parser(argparse.ArgumentParser):
         raise RetraceError(f"{message}; see `{self.prog} --help`")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser(asked: Sequence[str]) -> _Parser:
     parser = _Parser(prog="retrace", description="Camera-only teach and repeat.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for module in MODULES:
-        module.add_commands(commands)
+    for module, summaries in COMMANDS.items():
+        if summaries.keys() & asked[:1]:
+            importlib.import_module(f"retrace_cli.{module}").add_commands(commands)
+        else:
+            for name, summary in summaries.items():
+                commands.add_parser(name, help=summary)
     parser.set_defaults(json=False)
     for command in commands.choices.values():
         for leaf in (command, *(command.get_default("leaves") or ())):
@@ -70,8 +91,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 default=argparse.SUPPRESS,
                 help="print one JSON object",
             )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options = parser.parse_args(arguments)
+        options = _parser(arguments).parse_args(arguments)
         output = _run(options)
     except RetraceError as error:
         print(f"retrace: {error}", file=sys.stderr)

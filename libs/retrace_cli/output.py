@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 else:
     Commands = Any
 
+ALIASES = {"pointnav": ("--episodes",)}  # Unless the record has a field of that name.
+
 
 class Output(NamedTuple):
     values: dict[str, Any]  # For --json.
@@ -19,17 +21,19 @@ class Output(NamedTuple):
 
 
 def add_record_options(
-    parser: argparse._ActionsContainer, record: type[Record], *, defaults: bool = True
+    parser: argparse.ArgumentParser, record: type[Record], title: str = "", *, defaults: bool = True
 ) -> None:
     """A flag for each of a record's fields. The record checks the values."""
+    group = parser.add_argument_group(title) if title else parser
     for name, field in record.model_fields.items():
         default = f" (default: {field.default})" if defaults and field.default else ""
         many = get_origin(field.annotation) is tuple
-        parser.add_argument(
+        group.add_argument(
             f"--{name.replace('_', '-')}",
+            *(alias for alias in ALIASES.get(name, ()) if alias[2:] not in record.model_fields),
             action="append" if many else "store",
             default=argparse.SUPPRESS,
-            metavar="X",
+            metavar="FILE" if name in ("scene", "pointnav") else "X",
             help=f"{field.description}{default}{'; may be repeated' * many}",
         )
 

@@ -14,7 +14,7 @@ from retrace_cli.output import Commands, Output, add_errand_options, add_model_o
 
 
 def add_commands(commands: Commands) -> None:
-    replay = commands.add_parser("replay", help="run the navigator over a recording or a run log")
+    replay = commands.add_parser("replay")
     replay.add_argument("route")
     replay.add_argument("recording", help="a run log, a video, a bag or a folder of pictures")
     replay.add_argument(
@@ -33,7 +33,7 @@ def add_commands(commands: Commands) -> None:
     add_model_option(replay)
     replay.set_defaults(run=_replay)
 
-    drives = commands.add_parser("drives", help="list this robot's runs, and how each ended")
+    drives = commands.add_parser("drives")
     drives.add_argument("folder", nargs="?", type=Path, help="default: drives in RETRACE_HOME")
     drives.set_defaults(run=_drives)
 

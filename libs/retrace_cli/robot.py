@@ -19,21 +19,18 @@ from retrace_cli.output import (
     record_values,
     table,
 )
-from retrace_cli.simulation import add_source_options
 
 
 def add_commands(commands: Commands) -> None:
-    repeat = commands.add_parser("repeat", help="drive a route once, over ROS 2")
+    repeat = commands.add_parser("repeat")
     repeat.add_argument("route", help="a route file")
     add_errand_options(repeat)
     repeat.set_defaults(run=_repeat)
-    robot = commands.add_parser("robot", help="serve the console, and wait to be told what to do")
+    robot = commands.add_parser("robot")
     robot.set_defaults(run=_robot)
-    doctor = commands.add_parser(
-        "doctor", help="check this machine, the camera and the topics; or else a --scene"
-    )
+    doctor = commands.add_parser("doctor")
     doctor.add_argument("--route", help="a route file to check the lens against")
-    add_source_options(doctor)
+    add_record_options(doctor, Sources, "your own scenes")
     doctor.set_defaults(run=_doctor)
     for parser in (repeat, robot, doctor):
         add_record_options(parser, RobotConfig)

@@ -27,7 +27,7 @@ RECORDING = "Recording. Press Ctrl-C at the end of the route to save it."
 
 
 def add_commands(commands: Commands) -> None:
-    teach = commands.add_parser("teach", help="make a route from a recording or a camera")
+    teach = commands.add_parser("teach")
     teach.add_argument(
         "source",
         help="a video, a ROS 1 or ROS 2 bag, a folder of pictures, a camera such as /dev/video0, "
@@ -48,14 +48,14 @@ def add_commands(commands: Commands) -> None:
     teach.add_argument("--force", action="store_true", help="replace an existing route")
     teach.set_defaults(run=_teach)
 
-    route = commands.add_parser("route", help="look at a route file")
+    route = commands.add_parser("route")
     actions = route.add_subparsers(required=True, metavar="ACTION", dest="action")
     show = actions.add_parser("show", help="draw a contact sheet, and flag what is hard to follow")
     show.add_argument("route", metavar="ROUTE", help="a route file")
     show.add_argument("--out", metavar="PNG", help="the sheet (default: ROUTE.png, in this folder)")
     route.set_defaults(run=_show, leaves=[show])
 
-    export = commands.add_parser("export", help="write a model bundle that needs no network")
+    export = commands.add_parser("export")
     export.add_argument("model", help="`default`, or a model's folder")
     export.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     export.set_defaults(run=_export)

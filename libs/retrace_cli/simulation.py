@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from retrace.files import make_folder
 from retrace.sim.sites import Sources
-from retrace_cli.output import Commands, Output, add_model_option, record_values
+from retrace_cli.output import Commands, Output, add_model_option, add_record_options, record_values
 
 if TYPE_CHECKING:
     from retrace.evaluation.suite import Job, Result
 
 
 def add_commands(commands: Commands) -> None:
-    demo = commands.add_parser("demo", help="teach and repeat a route in the simulator")
+    demo = commands.add_parser("demo")
     demo.set_defaults(suite="standard", routes=None, oracle_subgoals=False, workers=None)
 
-    evaluate = commands.add_parser("eval", help="measure success over many routes")
+    evaluate = commands.add_parser("eval")
     evaluate.add_argument(
         "--suite",
         default="standard",
@@ -35,7 +35,7 @@ def add_commands(commands: Commands) -> None:
 
     for name, parser in (("demo", demo), ("eval", evaluate)):
         add_model_option(parser)
-        add_source_options(parser)
+        add_record_options(parser, Sources, "your own scenes")
         parser.add_argument(
             "--seed", type=int, default=0, metavar="K", help="of worlds, routes and noise"
         )
@@ -52,19 +52,6 @@ def add_commands(commands: Commands) -> None:
             help="through the services: --model may be a version or tag, and --scene is a name",
         )
         parser.set_defaults(run=_evaluate)
-
-
-def add_source_options(parser: argparse.ArgumentParser) -> None:
-    """A flag for each field of `Sources`, for `record_values` to read."""
-    group = parser.add_argument_group("your own scenes")
-    for name, field in Sources.model_fields.items():
-        group.add_argument(
-            *(f"--{name}", "--episodes") if name == "pointnav" else (f"--{name}",),
-            action="append" if name == "scene" else "store",
-            default=argparse.SUPPRESS,
-            metavar="FILE" if name in ("scene", "pointnav") else "X",
-            help=f"{field.description}{'; may be repeated' * (name == 'scene')}",
-        )
 
 
 def _evaluate(options: argparse.Namespace) -> Output:

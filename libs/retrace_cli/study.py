@@ -5,14 +5,11 @@ from pathlib import Path
 
 from retrace.sim.sites import Sources
 from retrace.studies.catalogue import STUDIES
-from retrace_cli.output import Commands, Output, record_values
-from retrace_cli.simulation import add_source_options
+from retrace_cli.output import Commands, Output, add_record_options, record_values
 
 
 def add_commands(commands: Commands) -> None:
-    study = commands.add_parser(
-        "study", help="rerun an experiment of the FAINT paper; run it again to resume"
-    )
+    study = commands.add_parser("study")
     study.add_argument("name", help=", ".join(STUDIES))
     study.add_argument(
         "--out", type=Path, required=True, metavar="DIR", help="studies in one folder share models"
@@ -35,7 +32,7 @@ def add_commands(commands: Commands) -> None:
     study.add_argument(
         "--config", type=Path, metavar="FILE", help="TOML that changes every row's training"
     )
-    add_source_options(study)
+    add_record_options(study, Sources, "your own scenes")
     study.set_defaults(run=_study)
 
 

@@ -14,15 +14,15 @@ from retrace_cli.output import Commands, Output, add_record_options, record_valu
 
 
 def add_commands(commands: Commands) -> None:
-    train = commands.add_parser("train", help="train a model with DAgger; run it again to resume")
+    train = commands.add_parser("train")
     train.add_argument("recipe", help=", ".join(RECIPES))
     train.add_argument("--out", required=True, metavar="DIR", help="the run's folder")
     train.add_argument("--config", type=Path, metavar="FILE", help="TOML that changes the recipe")
     train.add_argument(
         "--remote", action="store_true", help="on the services that `./just up` starts"
     )
-    settings = train.add_argument_group("settings, which win over the recipe and the config")
-    add_record_options(settings, Recipe, defaults=False)
+    title = "settings, which win over the recipe and the config"
+    add_record_options(train, Recipe, title, defaults=False)
     train.set_defaults(run=_train)
 
 

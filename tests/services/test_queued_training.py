@@ -126,7 +126,7 @@ def test_a_run_is_cancelled_resumed_scored_and_deleted(run, stack, cli, monkeypa
     *_, ended = trainer.watch("second")
     assert ended.model == cli("models", "show", "latest")["versions"][0]["id"]
 
-    monkeypatch.setattr("retrace_cli.services.SCORED_ROUTES", 1)
+    monkeypatch.setattr("retrace_cli.stored.SCORED_ROUTES", 1)
     assert cli("models", "score", "latest")["versions"][0]["score"]["routes"] == 1
     assert len(list(stack.home.rglob("second"))) == 2
     cli("runs", "delete", "second")

@@ -30,6 +30,7 @@ from retrace.robot.lesson import Lesson
 from retrace.robot.run import Run, logged_jpeg
 from retrace.routes.frames import FRAME_PERIOD_S, Frame
 from retrace.routes.route import Route
+from retrace.signals import fatal, handled
 
 MIN_TICK_S = 0.16  # Faster frames say little more, and would only fill the disk.
 SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -86,18 +87,14 @@ class Driver:
         for thread in self._threads:
             thread.start()
         atexit.register(self.__exit__)
-        for number in SIGNALS if _in_main_thread() else ():
-            if signal.getsignal(number) is signal.SIG_DFL:  # Which would skip the zeros.
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                self._exits.callback(signal.signal, number, signal.SIG_DFL)
+        # Or they would skip the zeros.
+        self._exits.enter_context(handled(fatal(*SIGNALS), lambda n, _: sys.exit(128 + n)))
         return self
 
     def __exit__(self, *_: object) -> None:
         atexit.unregister(self.__exit__)
-        with self._exits:
-            for number in (*SIGNALS, signal.SIGINT) if _in_main_thread() else ():
-                # A second Ctrl-C must not cut short the zeros, or the saving of a route.
-                self._exits.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        # A second Ctrl-C must not cut short the zeros, or the saving of a route.
+        with self._exits, handled((*SIGNALS, signal.SIGINT), signal.SIG_IGN):
             self.stop("the program ended")
             with self._changed:
                 self._closed = True
@@ -285,7 +282,3 @@ class Driver:
                     self._end(self._status, *run.ending)
                 twist = run.step.speed_m_s, run.step.yaw_rate_rad_s
                 self._gate.submit(STILL if self._pauses else twist, self.seen_s, time.monotonic())
-
-
-def _in_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
