@@ -15,6 +15,7 @@ from retrace.evaluation.suite import plan_jobs
 from retrace.sim import habitat
 from retrace.sim.catalogue import open_scene
 from retrace.sim.contract import check_scene
+from retrace.sim.renderer import MeshScene
 from retrace.sim.scene import Camera, Lighting
 from retrace.sim.sites import Sources
 from retrace.training.shards import read_shard
@@ -74,6 +75,12 @@ def test_the_contract_catches_a_wrong_axis(double, monkeypatch, tmp_path):
     site = sites_of(house(tmp_path / "a.glb", offset_m=(0, 0, 1)), simulator="habitat")[0]
     monkeypatch.setattr(habitat, "HABITAT_FROM_WORLD", np.array([[-1, 0, 0], [0, 0, 1], [0, 1, 0]]))
     assert "axes" in dict(failures(site))
+
+
+def test_the_contract_catches_a_batch_out_of_order(monkeypatch):
+    batch = MeshScene.render_batch
+    monkeypatch.setattr(MeshScene, "render_batch", lambda *args, **kw: batch(*args, **kw)[::-1])
+    assert "batch" in dict(failures(3))["pictures"]
 
 
 def test_habitat_serves_open_scenes_in_turn_to_any_thread(double, tmp_path):

@@ -66,6 +66,34 @@ def test_a_quantised_mesh_is_unpacked_and_its_texture_transformed(tmp_path):
     assert (textures[int(mesh.vertices[0, LAYER])] == (255, 0, 0)).all()
 
 
+@pytest.mark.parametrize(
+    ("mode", "triangles"), [(5, [{0, 1, 2}, {1, 2, 3}]), (6, [{0, 1, 2}, {0, 2, 3}])]
+)
+def test_strips_and_fans_become_triangles_and_lines_are_left_out(mode, triangles, tmp_path):
+    primitives = [{"attributes": {"POSITION": 0}, "mode": each} for each in (1, mode)]
+    mesh, _ = load_gltf(square(tmp_path / "a.gltf", meshes=[{"primitives": primitives}]))
+    assert list(map(set, mesh.triangles.tolist())) == triangles
+
+
+@pytest.mark.parametrize("from_zeros", [False, True])
+def test_a_sparse_accessor_replaces_only_the_rows_that_it_names(from_zeros, tmp_path):
+    document = json.loads((path := square(tmp_path / "a.gltf")).read_text())
+    data = np.array([1, 3, 2, 1, 0, 0, 3, 2], "<u2").tobytes()  # Two indices, then two rows.
+    document["buffers"].append({"uri": uri(data)})
+    document["bufferViews"].append({"buffer": 1, "byteLength": len(data)})
+    document["accessors"][0]["sparse"] = {
+        "count": 2,
+        "indices": {"bufferView": 1, "componentType": 5123},
+        "values": {"bufferView": 1, "byteOffset": 4},
+    }
+    if from_zeros:
+        del document["accessors"][0]["bufferView"]
+    path.write_text(json.dumps(document))
+    untouched = [0, 2, 0] if from_zeros else [5, 2, 4]
+    positions = load_gltf(path)[0].vertices[:, POSITION].tolist()
+    assert positions == [[0, 2, 0], [10, 3, 0], untouched, [0, 5, 8]]
+
+
 def test_a_large_atlas_is_shrunk_to_the_budget(monkeypatch, tmp_path):
     monkeypatch.setattr(gltf, "TEXTURE_BUDGET_PX", 2 * 64**2)
     assert load_gltf(square(tmp_path / "a.gltf", side_px=256))[1].shape == (2, 64, 64, 3)

@@ -1,27 +1,36 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import trimesh
 from PIL import Image
+from scipy.ndimage import binary_erosion
 
 from drives import room
 from retrace import RetraceError
+from retrace.benchmarks.rendering import PlainDrawing
 from retrace.geometry import length_m
 from retrace.navigation.pursuit import Track
 from retrace.sim.body import Body
 from retrace.sim.catalogue import open_scene
+from retrace.sim.culling import Culler
 from retrace.sim.floor import map_floor
+from retrace.sim.mesh import Mesh
 from retrace.sim.oracle import Oracle, widened
 from retrace.sim.planner import Planner
-from retrace.sim.renderer import MeshScene
-from retrace.sim.scene import Camera, Lighting
+from retrace.sim.props import Props
+from retrace.sim.renderer import MeshScene, projection
+from retrace.sim.scene import Camera, Lighting, View
 from retrace.sim.seeds import PURPOSES, WORLDS_PER_SEED, world_seed
 from retrace.sim.sites import Site
 from retrace.sim.teacher import Teacher
+from retrace.sim.things import Shape, Thing
 from retrace.sim.worlds.building import KIND_BY_SEED, generate_world
+
+WHITE = np.full((1, 1, 1, 3), 255, np.uint8)
 
 
 def open_file(path):
@@ -139,11 +148,91 @@ def test_no_seed_makes_training_and_evaluation_share_a_world():
     assert (np.diff(ends) > 0).all()
 
 
-def test_culling_changes_no_picture(drive):
-    plain = MeshScene(*generate_world(900_000))
-    plain._visible_tiles = lambda *_: np.arange(len(plain._tile_centres))
-    for pose, frame in list(zip(drive.poses, drive.frames, strict=True))[::10]:
-        assert (plain.render(pose, Camera(), Lighting()) != frame).any(2).mean() < 0.01
+def test_culling_and_shading_give_the_pictures_of_plain_drawing(drive, rng):
+    lighting = replace(Lighting.random(rng), pool_depth=0.4)
+    plain = PlainDrawing(900_000, Camera(), lighting)
+    for pose in drive.poses[::10]:
+        errors = np.abs(drive.scene.render(pose, Camera(), lighting) - 1.0 * plain.render(pose))
+        assert np.median(errors) <= 1  # Plain drawing blends two mipmaps, and we take the nearer.
+        assert (errors > 24).mean() < 0.01
+
+
+def mesh_of(*shapes):
+    parts = (Mesh.of(s.vertices, 0, np.full(3, 0.3), 0, np.array(s.faces)) for s in shapes)
+    return Mesh.join(parts)
+
+
+def depths_m(mesh, pose):
+    """As drawn, and with every triangle drawn in full."""
+    scene = MeshScene(mesh, WHITE)
+    nothing = MeshScene(mesh.moved(0, 0, 1000).only([0]), WHITE)
+    whole = Thing(Shape(mesh, WHITE, np.ones(2), 0), np.zeros(3))
+    return [
+        scene.render_with_depth(pose, Camera(), Lighting())[1],
+        nothing.render_with_depth(pose, Camera(), Lighting(), [whole])[1],
+    ]
+
+
+def chosen(mesh, pose):
+    camera = Camera()
+    view = projection(pose, camera), np.append(pose[:2], camera.height_m), camera.focal_px
+    return len(Culler(mesh, closed=False).visible(*view))
+
+
+@pytest.mark.parametrize("form", ["solid", "inside out", "open", "mixed windings"])
+@pytest.mark.parametrize("x_m", [-3, 0])
+def test_only_backs_that_cannot_be_seen_are_left_out(form, x_m):
+    box, pose = mesh_of(trimesh.creation.box((2, 2, 2))), np.array([x_m, 0.1, 0.1])
+    near = (box.corners()[:, :, 0] < 0).all(1)
+    triangles = {
+        "solid": box.triangles,
+        "inside out": box.triangles[:, ::-1],
+        "open": box.triangles[~near],
+        "mixed windings": np.where(near[:, None], box.triangles[:, ::-1], box.triangles),
+    }[form]
+    drawn_m, whole_m = depths_m(mesh := Mesh(box.vertices, triangles), pose)
+    assert whole_m[90, 160] > 0
+    assert np.isclose(drawn_m, whole_m, atol=0.001).mean() > 0.999
+    assert (chosen(mesh, pose) == 2) == (x_m < 0 and form in ("solid", "inside out"))
+
+
+def test_far_detail_is_thinned_with_no_hole_and_no_thin_leg_lost():
+    ball = trimesh.creation.icosphere(6, 0.7).apply_translation((0, 0, 0.7))  # In several tiles.
+    leg = trimesh.creation.cylinder(0.008, 2).apply_translation((0, 1.2, 0))
+    mesh = mesh_of(ball, leg)
+    assert chosen(mesh, np.array([-8.0, 0, 0])) < 0.3 * chosen(mesh, np.array([-1.5, 0, 0]))
+    legs_seen = 0
+    for x_m in (-1.5, -2.5, -3.3, -5.2, -8):
+        drawn_m, whole_m = depths_m(mesh, np.array([x_m, 0, 0]))
+        inside = binary_erosion(whole_m > 0)
+        assert np.abs(drawn_m - whole_m)[inside].max() < -x_m / Camera().focal_px
+        left = slice(round(160 + Camera().focal_px / x_m))
+        assert np.array_equal(drawn_m[:, left] > 0, whole_m[:, left] > 0)
+        legs_seen += whole_m[:, left].any()
+    assert legs_seen >= 2
+
+
+def test_a_batch_is_its_views_drawn_singly_in_any_order(drive, rng):
+    crate = Thing(Props(rng, drive.body.floor).crate(), drive.poses[12])
+    views = [
+        View(*Camera(90, 0.5, 0, 97, 55 + n).swayed(drive.poses[n], rng), Lighting.random(rng), on)
+        for n, on in enumerate([[crate], [], [crate], [], []])
+    ]
+    both, pictures = drive.scene.render_batch(views, depth=True), drive.scene.render_batch(views)
+    for index in rng.permutation(len(views)):
+        rgb, depth_m = drive.scene.render_with_depth(*views[index])
+        np.testing.assert_equal(both[index], [rgb, depth_m])
+        np.testing.assert_equal(pictures[index], [rgb])
+    assert drive.scene.render_batch([]) == []
+
+
+def test_a_view_of_nothing_is_sky():
+    scene = MeshScene(mesh_of(trimesh.creation.box()), WHITE)
+    toward, away = (
+        scene.render_with_depth(np.array([3, 0, yaw]), Camera(), Lighting())[1] for yaw in (3, 0)
+    )
+    assert toward.any()
+    assert not away.any()
 
 
 @pytest.mark.parametrize("seed", range(2 * len(KIND_BY_SEED)))

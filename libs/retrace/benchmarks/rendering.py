@@ -6,6 +6,7 @@ from contextlib import closing
 
 import moderngl
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from retrace.errors import RetraceError
 from retrace.evaluation.scenarios import Scenario
@@ -96,7 +97,7 @@ class PlainDrawing:
 
 
 def frames_per_s(scene: SceneId, seed: int, size_px: tuple[int, int]) -> tuple[float, float]:
-    """Ours and plain drawing's, at a width and a height, along one route.
+    """Ours and plain drawing's on one core, at a width and a height, along one route.
 
     Each is the median of passes that alternate, so that a busy machine slows both alike.
     """
@@ -109,7 +110,8 @@ def frames_per_s(scene: SceneId, seed: int, size_px: tuple[int, int]) -> tuple[f
         if (poses := _route(ours, rng)) is None:
             raise RetraceError(f"{scene_name(scene)} has no route; choose another --seed")
         ways = (lambda pose: ours.render(pose, camera, lighting), plain.render)
-        rates = [[_rate_per_s(way, poses) for way in ways] for _ in range(1 + PASSES)]
+        with threadpool_limits(1):
+            rates = [[_rate_per_s(way, poses) for way in ways] for _ in range(1 + PASSES)]
     ours_per_s, plain_per_s = np.median(rates[1:], axis=0)  # The first pass compiles shaders.
     return float(ours_per_s), float(plain_per_s)
 

@@ -12,7 +12,7 @@ from retrace.geometry import Array
 from retrace.sim.catalogue import SceneId, open_scene
 from retrace.sim.floor import FloorMap
 from retrace.sim.planner import Planner
-from retrace.sim.scene import Camera, Lighting, Scene
+from retrace.sim.scene import Camera, Lighting, Scene, View
 from retrace.sim.sites import Site
 
 Finding = tuple[str, bool, str]  # A name, whether it holds, and what was measured.
@@ -53,7 +53,12 @@ def _pictures(scene: Scene, poses: Array) -> Finding:
             return "pictures", False, f"{rgb.shape} {rgb.dtype} came for a camera of {size}"
     views = np.array([scene.render(pose, LEVEL, Lighting()) for pose in poses])
     dim = scene.render(poses[0], LEVEL, Lighting(gain_rgb=(0.5, 0.5, 0.5)))
+    mixed = [View(*each, Lighting()) for each in zip(poses, (*TILTED, LEVEL, LEVEL), strict=False)]
+    batch = [array for arrays in scene.render_batch(mixed, depth=True) for array in arrays]
+    alone = [array for view in mixed for array in scene.render_with_depth(*view)]
     faults = {
+        "a batch differs from its views drawn singly": len(batch) != len(alone)
+        or not all(map(np.array_equal, batch, alone)),
         "they are blank": views.std((1, 2)).max() < 2,
         "one pose gives two pictures": not np.array_equal(views[0], rgb),
         "less light does not dim them": dim.mean() > 0.7 * rgb.mean(),
@@ -83,7 +88,7 @@ def _axes(scene: Scene, floor: FloorMap, poses: Array) -> Finding:
 def _points_m(scene: Scene, poses: Array, camera: Camera) -> Array:
     """Where depth puts all that is seen from the poses, in the world."""
     rows, columns = np.indices((camera.height_px, camera.width_px)) + 0.5
-    focal_px = camera.width_px / 2 / np.tan(np.radians(camera.hfov_deg) / 2)
+    focal_px = camera.focal_px
     right, down = columns - camera.width_px / 2, rows - camera.height_px / 2
     rays, points_m = np.dstack([right / focal_px, down / focal_px, np.ones_like(rows)]), []
     for pose in poses:

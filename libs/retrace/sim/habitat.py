@@ -20,7 +20,7 @@ from retrace.errors import NoRoomError, RetraceError, describe
 from retrace.geometry import Array
 from retrace.sim.floor import MAX_CELLS_A_SIDE, FloorMap, cells_to_edge
 from retrace.sim.orientation import blamed_on, locate
-from retrace.sim.scene import Camera, Lighting
+from retrace.sim.scene import Camera, Lighting, Scene, View
 from retrace.sim.sites import Site
 from retrace.sim.things import Thing
 
@@ -49,7 +49,7 @@ class _Setup(NamedTuple):
         return f"{kind}_{self.hfov_deg}_{self.width_px}x{self.height_px}"
 
 
-class HabitatScene:
+class HabitatScene(Scene):
     """A `Scene` whose light is baked in: of a `Lighting` it takes only the gain."""
 
     def __init__(self, site: Site) -> None:
@@ -75,25 +75,11 @@ class HabitatScene:
             self._floor_maps[robot_height_m] = floor
         return self._floor_maps[robot_height_m]
 
-    def render(
-        self,
-        world_from_base: Array,
-        camera: Camera,
-        lighting: Lighting,
-        things: Sequence[Thing] = (),
-    ) -> Array:
-        return self._observe(world_from_base, camera, lighting, things)[0]
-
-    def render_with_depth(
-        self,
-        world_from_base: Array,
-        camera: Camera,
-        lighting: Lighting,
-        things: Sequence[Thing] = (),
-    ) -> tuple[Array, Array]:
-        self._setup = self._setup._replace(depth=True)  # It stays on, to spare a `reconfigure`.
-        rgb, depth_m = self._observe(world_from_base, camera, lighting, things)
-        return rgb, depth_m
+    def render_batch(self, views: Sequence[View], *, depth: bool = False) -> list[list[Array]]:
+        """Habitat draws them one by one."""
+        if depth:  # It stays on, to spare a `reconfigure`.
+            self._setup = self._setup._replace(depth=True)
+        return [self._observe(*view)[: 1 + depth] for view in views]
 
     def close(self) -> None:
         self._scratch.cleanup()  # The Simulator stays, for the next scene.

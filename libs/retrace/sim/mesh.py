@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -40,4 +41,20 @@ class Mesh:
 
     def corners(self) -> Array:
         """Each triangle's positions, shape (T, 3, 3)."""
-        return np.asarray(self.vertices[:, POSITION][self.triangles])
+        return np.ascontiguousarray(self.vertices[:, POSITION]).take(self.triangles, axis=0)
+
+    def only(self, triangles: Array) -> "Mesh":
+        """These triangles in this order, with no vertex to spare."""
+        kept, used = self.triangles[triangles], np.zeros(len(self.vertices), bool)
+        used[kept] = True
+        return Mesh(self.vertices[used], (used.cumsum() - 1)[kept])
+
+
+def bounds(polygons: Array) -> tuple[Array, Array]:
+    """`min(1)` and `max(1)`, which numpy is several times slower to take along a short axis."""
+    corners = polygons.swapaxes(0, 1)
+    return reduce(np.minimum, corners), reduce(np.maximum, corners)
+
+
+def area_vectors_m2(corners: Array) -> Array:
+    return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2

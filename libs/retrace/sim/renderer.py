@@ -1,9 +1,11 @@
 """Our own back end: a mesh drawn headless with moderngl on EGL, by the GPU or by llvmpipe."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import cv2
 import moderngl
@@ -11,41 +13,43 @@ import numpy as np
 
 from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
+from retrace.sim.culling import Culler
 from retrace.sim.floor import FloorMap, map_floor
-from retrace.sim.mesh import Mesh
-from retrace.sim.scene import Camera, Lighting
+from retrace.sim.mesh import Mesh, area_vectors_m2
+from retrace.sim.scene import Camera, Lighting, Scene, View
 from retrace.sim.things import Shape, Thing
 
 NEAR_M, FAR_M = 0.05, 200.0
-TILE_M = 2.5  # Triangles are grouped in tiles, which are culled and drawn nearest first.
 
+# All that can be is worked out for each vertex, as llvmpipe spends most of its time on pixels.
 VERTEX_SHADER = """#version 330
 uniform mat4 clip_from_world;
-uniform vec3 pose;
-in vec3 position; in vec2 uv; in vec3 colour; in float layer;
-out vec3 point; out vec2 texel; out vec3 tint; flat out float page;
+uniform vec4 placement, waves[2];  // A placement is x, y, and the cosine and sine of a yaw.
+uniform vec3 eye, gain, toward_sun;
+uniform float ambient;
+in vec3 position; in vec2 uv; in vec3 colour; in float layer; in vec3 normal;
+out vec4 texel_and_phase; out vec3 tint; flat out vec2 page_and_light;
 void main() {
-    mat2 turn = mat2(cos(pose.z), sin(pose.z), -sin(pose.z), cos(pose.z));
-    point = vec3(turn * position.xy + pose.xy, position.z);
-    gl_Position = clip_from_world * vec4(point, 1);
-    texel = uv; tint = colour; page = layer;
+    mat2 turn = mat2(placement.zw, -placement.w, placement.z);
+    vec4 point = vec4(turn * position.xy + placement.xy, position.z, 1);
+    gl_Position = clip_from_world * point;
+    vec3 facing = vec3(turn * normal.xy, normal.z);
+    facing *= sign(dot(facing, eye - point.xyz));  // A surface may be seen from either side.
+    page_and_light = vec2(layer, ambient + (1 - ambient) * (0.65 + 0.6 * dot(facing, toward_sun)));
+    texel_and_phase = vec4(uv, vec2(dot(waves[0], point), dot(waves[1], point)) / 6.2832);
+    tint = colour * gain;
 }"""
 FRAGMENT_SHADER = """#version 330
 uniform sampler2DArray textures;
-uniform vec3 gain, toward_sun;
-uniform vec4 waves[2];
-uniform float ambient, pool_depth, pool_sharpness;
-in vec3 point; in vec2 texel; in vec3 tint; flat in float page;
+uniform float pool_depth, pool_sharpness;
+in vec4 texel_and_phase; in vec3 tint; flat in vec2 page_and_light;
 out vec4 rgba;
 void main() {
-    // Normals come from the surface itself, so meshes need none and may face either way.
-    vec3 normal = normalize(cross(dFdy(point), dFdx(point)));
-    float light = ambient + (1 - ambient) * (0.65 + 0.6 * dot(normal, toward_sun));
-    vec2 phase = vec2(dot(waves[0], vec4(point, 1)), dot(waves[1], vec4(point, 1)));
-    vec2 wave = abs(fract(phase / 6.2832) * 4 - 2) - 1;
+    vec2 wave = abs(fract(texel_and_phase.zw) * 4 - 2) - 1;
     wave *= 1.5 - 0.5 * wave * wave;
-    light *= 1 + pool_depth * clamp(pool_sharpness * (wave.x + wave.y), -1, 1);
-    rgba = vec4(texture(textures, vec3(texel, page)).rgb * tint * gain * light, 1);
+    float pool = 1 + pool_depth * clamp(pool_sharpness * (wave.x + wave.y), -1, 1);
+    vec3 paint = texture(textures, vec3(texel_and_phase.xy, page_and_light.x)).rgb;
+    rgba = vec4(paint * tint * (page_and_light.y * pool), 1);
 }"""
 
 
@@ -76,30 +80,50 @@ def _target(width_px: int, height_px: int) -> moderngl.Framebuffer:
     return context.framebuffer(context.renderbuffer(size), context.depth_renderbuffer(size))
 
 
+@functools.cache
+def _pixel_buffer() -> moderngl.Buffer:
+    return gl_context().buffer(reserve=1, dynamic=True)
+
+
 class _Upload:
     """A mesh and its textures, on the GPU."""
 
     def __init__(self, mesh: Mesh, textures: Array) -> None:
+        # Flat shading reads a triangle's last vertex, so each gets its own, to carry its normal.
+        shared = len(mesh.vertices)
+        rows = np.zeros((shared + len(mesh.triangles), 12), np.float32)
+        rows[:shared, :9], rows[shared:, :9] = mesh.vertices, mesh.vertices[mesh.triangles[:, 2]]
+        normals = area_vectors_m2(mesh.corners())
+        rows[shared:, 9:] = normals / np.maximum(np.linalg.norm(normals, axis=1), 1e-20)[:, None]
+        self._triangles = mesh.triangles.astype(np.uint32, order="C")
+        self._triangles[:, 2] = np.arange(shared, len(rows))
+
         context = gl_context()
-        vertices = context.buffer(mesh.vertices.tobytes())
-        indices = context.buffer(mesh.triangles.astype(np.uint32).tobytes())
-        layout = (vertices, "3f 2f 3f 1f", "position", "uv", "colour", "layer")
-        self._vertex_array = context.vertex_array(_program(), [layout], indices)
-        self._buffers = vertices, indices
+        self._vertices = context.buffer(rows)
+        self._indices = context.buffer(self._triangles, dynamic=True)
+        layout = self._vertices, "3f 2f 3f 1f 3f", "position", "uv", "colour", "layer", "normal"
+        self._vertex_array = context.vertex_array(_program(), [layout], self._indices)
         layers, side = textures.shape[:2]
-        self._textures = context.texture_array((side, side, layers), 3, textures.tobytes())
+        self._textures = context.texture_array(
+            (side, side, layers), 3, np.ascontiguousarray(textures)
+        )
         self._textures.build_mipmaps()
         self._textures.filter = (moderngl.LINEAR_MIPMAP_NEAREST, moderngl.LINEAR)
 
-    def draw(self, pose: Array, spans: Sequence[Sequence[int]]) -> None:
-        """Each span is a first triangle and an end."""
-        set_uniforms(_program(), pose=pose)
+    def choose(self, triangles: Array) -> None:
+        """From now on, draw only these, in this order."""
+        self._vertex_array.vertices = 3 * len(triangles)
+        if len(triangles):
+            self._indices.orphan(12 * len(triangles))  # A GPU may still be reading the last ones.
+            self._indices.write(self._triangles.take(triangles, axis=0))
+
+    def draw(self, x_m: float = 0.0, y_m: float = 0.0, yaw_rad: float = 0.0) -> None:
+        set_uniforms(_program(), placement=(x_m, y_m, math.cos(yaw_rad), math.sin(yaw_rad)))
         self._textures.use()
-        for first, end in spans:
-            self._vertex_array.render(vertices=3 * (end - first), first=3 * first)
+        self._vertex_array.render()
 
     def release(self) -> None:
-        for part in (self._vertex_array, self._textures, *self._buffers):
+        for part in (self._vertex_array, self._textures, self._vertices, self._indices):
             part.release()
 
 
@@ -108,7 +132,7 @@ def set_uniforms(program: moderngl.Program, **values: object) -> None:
         program[name].write(np.asarray(value, np.float32).tobytes())  # type: ignore[union-attr]
 
 
-class MeshScene:
+class MeshScene(Scene):
     """A `Scene` of one mesh with its floor at z = 0. Textures are (layers, side, side, 3)."""
 
     def __init__(
@@ -117,17 +141,8 @@ class MeshScene:
         self._origin = np.zeros(3) if origin_m is None else np.append(origin_m, 0)  # The mesh's.
         self._closed = closed  # Made of closed solids: no back face can be seen, so none is drawn.
         self._corners = mesh.corners()
-        tiles = np.floor(self._corners[:, :, :2].mean(1) / TILE_M)
-        # Floors and ceilings span many tiles, and would keep whichever held them from being culled.
-        tiles[np.ptp(self._corners[:, :, :2], axis=1).max(1) > 2 * TILE_M] = 1e6
-        order = np.lexsort(tiles.T)
-        changes = np.flatnonzero(np.diff(tiles[order], axis=0).any(1)) + 1
-        self._tile_starts = np.concatenate([[0], changes, [len(order)]])
-        low = np.minimum.reduceat(self._corners[order].min(1), self._tile_starts[:-1])
-        high = np.maximum.reduceat(self._corners[order].max(1), self._tile_starts[:-1])
-        self._tile_centres, self._tile_reach = (low + high) / 2, (high - low) / 2
-
-        self._upload = _Upload(Mesh(mesh.vertices, mesh.triangles[order]), textures)
+        self._culler = Culler(mesh, closed=closed)
+        self._upload = _Upload(self._culler.mesh, textures)
         self._shapes: dict[Shape, _Upload] = {}
         self._floor_maps: dict[float, FloorMap] = {}
 
@@ -138,18 +153,43 @@ class MeshScene:
             self._floor_maps[robot_height_m] = replace(floor, origin_m=origin_m)
         return self._floor_maps[robot_height_m]
 
-    def render(
-        self,
-        world_from_base: Array,
-        camera: Camera,
-        lighting: Lighting,
-        things: Sequence[Thing] = (),
-    ) -> Array:
+    def render_batch(self, views: Sequence[View], *, depth: bool = False) -> list[list[Array]]:
+        """Pictures gather in one pixel buffer, so a GPU is waited for once, when that is read."""
+        if not views:
+            return []
+        sizes = [(1 + depth, view.camera.height_px, view.camera.width_px, 4) for view in views]
+        starts = [0, *accumulate(map(math.prod, sizes))]
+        pixels = _pixel_buffer()
+        if pixels.size < starts[-1]:
+            pixels.orphan(starts[-1])
+        for view, start, end in zip(views, starts, starts[1:], strict=False):
+            target = self._draw(*view)
+            target.read_into(pixels, components=4, write_offset=start)
+            if depth:
+                middle = (start + end) // 2
+                target.read_into(
+                    pixels, components=1, attachment=-1, dtype="f4", write_offset=middle
+                )
+        read = pixels.read(starts[-1])
+        return [
+            _decoded(*np.ndarray(size, np.uint8, read, start))
+            for size, start in zip(sizes, starts, strict=False)
+        ]
+
+    def close(self) -> None:
+        for upload in (self._upload, *self._shapes.values()):
+            upload.release()
+
+    def _draw(
+        self, world_from_base: Array, camera: Camera, lighting: Lighting, things: Sequence[Thing]
+    ) -> moderngl.Framebuffer:
         world_from_base = world_from_base - self._origin
         clip_from_world = projection(world_from_base, camera)
+        eye_m = np.array([*world_from_base[:2], camera.height_m])
         set_uniforms(
             _program(),
             clip_from_world=clip_from_world.T,
+            eye=eye_m,
             gain=lighting.gain_rgb,
             toward_sun=lighting.toward_sun,
             waves=lighting.pool_waves,
@@ -164,47 +204,25 @@ class MeshScene:
         for thing in things:
             if (shape := thing.shape) not in self._shapes:
                 self._shapes[shape] = _Upload(shape.mesh, shape.textures)
-            self._shapes[shape].draw(thing.pose - self._origin, [(0, len(shape.mesh.triangles))])
-        tiles = self._visible_tiles(clip_from_world, world_from_base)
-        self._upload.draw(
-            np.zeros(3), self._tile_starts[np.column_stack([tiles, tiles + 1])].tolist()
-        )
-        rgba = np.frombuffer(target.read(components=4), np.uint8)
-        return cv2.cvtColor(rgba.reshape(camera.height_px, -1, 4), cv2.COLOR_RGBA2RGB)
+            self._shapes[shape].draw(*thing.pose - self._origin)
+        self._upload.choose(self._culler.visible(clip_from_world, eye_m, camera.focal_px))
+        self._upload.draw()
+        return target
 
-    def render_with_depth(
-        self,
-        world_from_base: Array,
-        camera: Camera,
-        lighting: Lighting,
-        things: Sequence[Thing] = (),
-    ) -> tuple[Array, Array]:
-        rgb = self.render(world_from_base, camera, lighting, things)
-        raw = _target(camera.width_px, camera.height_px).read(
-            components=1, attachment=-1, dtype="f4"
-        )
-        z = np.frombuffer(raw, np.float32).reshape(rgb.shape[:2])
-        return rgb, (z < 1) * (NEAR_M * FAR_M / (FAR_M - z * (FAR_M - NEAR_M)))
 
-    def close(self) -> None:
-        for upload in (self._upload, *self._shapes.values()):
-            upload.release()
-
-    def _visible_tiles(self, clip_from_world: Array, world_from_base: Array) -> Array:
-        sides = clip_from_world[3] + np.array([[1], [-1]]) * clip_from_world[0]
-        farthest_in = self._tile_centres @ sides[:, :3].T + self._tile_reach @ np.abs(
-            sides[:, :3].T
-        )
-        tiles = np.flatnonzero((farthest_in + sides[:, 3] > 0).all(1))
-        offsets_m = np.abs(self._tile_centres[tiles, :2] - world_from_base[:2])
-        return tiles[np.argsort((offsets_m + self._tile_reach[tiles, :2]).sum(1))]
+def _decoded(rgba: Array, depth_bytes: Array | None = None) -> list[Array]:
+    rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
+    if depth_bytes is None:
+        return [rgb]
+    z = depth_bytes.view(np.float32)[..., 0]
+    return [rgb, (z < 1) * (NEAR_M * FAR_M / (FAR_M - z * (FAR_M - NEAR_M)))]
 
 
 def projection(world_from_base: Array, camera: Camera) -> Array:
     """Clip y points down, so that OpenGL's bottom-up rows come out top-down."""
     x_m, y_m, yaw = world_from_base
     right, down, forward = camera.axes(yaw)
-    focal = 1 / np.tan(np.radians(camera.hfov_deg) / 2)
+    focal = 2 * camera.focal_px / camera.width_px
     rows = np.array(
         [
             focal * right,

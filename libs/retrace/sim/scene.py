@@ -1,8 +1,9 @@
 """The seam between a simulator and the rest: a scene gives a floor map and pictures."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +22,10 @@ class Camera:
     width_px: int = 320
     height_px: int = 180
     roll_deg: float = 0.0  # Positive lowers its right side.
+
+    @property
+    def focal_px(self) -> float:
+        return self.width_px / 2 / math.tan(math.radians(self.hfov_deg) / 2)
 
     def axes(self, yaw_rad: float) -> Array:
         """Its right, down and forward in the world, as rows."""
@@ -75,15 +80,25 @@ class Lighting:
         return replace(self, gain_rgb=tuple(change * self.gain_rgb))
 
 
+class View(NamedTuple):
+    world_from_base: Array
+    camera: Camera
+    lighting: Lighting
+    things: Sequence[Thing] = ()
+
+
 class Scene(Protocol):
     """One floor of one building. Use it only from the thread that opened it.
 
     Planning, motion, collisions and the oracle need nothing but the floor map, so a back end has
-    only these methods to write. `contract.py` checks them.
+    only `floor_map`, `render_batch` and `close` to write. `contract.py` checks them.
     """
 
     def floor_map(self, robot_height_m: float) -> FloorMap:
         """Where a robot of this height can stand."""
+
+    def render_batch(self, views: Sequence[View], *, depth: bool = False) -> list[list[Array]]:
+        """For each view its picture and, if asked, its depth, just as if it were drawn alone."""
 
     def render(
         self,
@@ -93,6 +108,7 @@ class Scene(Protocol):
         things: Sequence[Thing] = (),
     ) -> Array:
         """RGB uint8, (height, width, 3). A back end with baked light takes only the gain."""
+        return self.render_batch([View(world_from_base, camera, lighting, things)])[0][0]
 
     def render_with_depth(
         self,
@@ -102,5 +118,8 @@ class Scene(Protocol):
         things: Sequence[Thing] = (),
     ) -> tuple[Array, Array]:
         """The picture, and metres along the optical axis (float32; 0 where nothing is hit)."""
+        view = View(world_from_base, camera, lighting, things)
+        rgb, depth_m = self.render_batch([view], depth=True)[0]
+        return rgb, depth_m
 
     def close(self) -> None: ...
