@@ -132,6 +132,7 @@ def test_the_papers_recipe_trains_on_episodes_in_a_back_end(simulator, tmp_path,
     cli("train", "paper", *TINY_FAINT, *flags, "--simulator", simulator, "--out", tmp_path / "run")
     drives = [e.repeat for s in sorted(tmp_path.glob("run/shards/*")) for e in read_shard(s)]
     drives.sort(key=lambda drive: drive.poses[0, 1])
+    assert all(np.isnan(d.ranges_m).all() and not d.depths_m.any() for d in drives)  # Never used.
     starts_m = in_house([(-3, -2), (-3, 0), (-3, 1.5), (-3, 2)])
     assert np.array([d.poses[0, :2] for d in drives]) == pytest.approx(starts_m, abs=0.15)
     assert np.abs([d.poses[-1, :2] - in_house((3, 1.5)) for d in drives]).max() < 0.3

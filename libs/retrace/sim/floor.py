@@ -9,6 +9,7 @@ from scipy.spatial import KDTree
 
 from retrace.errors import NoRoomError, RetraceError
 from retrace.geometry import Array
+from retrace.sim.mesh import area_vectors_m2, bounds
 from retrace.sim.things import Thing
 
 CELL_M = 0.025
@@ -63,10 +64,11 @@ def find_storeys(corners: Array) -> Storeys:
     """
     corners = _main_island(corners)
     heights_m, level_m2 = corners[:, :, 2].mean(1), _level_areas_m2(corners)
+    bottoms_m, tops_m = bounds(corners[:, :, 2])
     # What stands counts by its area, but not the long, low edge of a slab, nor a sky box.
     areas_m2 = _areas_m2(corners)
-    weights = np.minimum(areas_m2, np.ptp(corners[:, :, 2], axis=1) ** 2) * (areas_m2 < SKY_M2)
-    upright = np.abs(_area_vectors_m2(corners)[:, 2]) < 0.3 * areas_m2
+    weights = np.minimum(areas_m2, (tops_m - bottoms_m) ** 2) * (areas_m2 < SKY_M2)
+    upright = np.abs(area_vectors_m2(corners)[:, 2]) < 0.3 * areas_m2
     cells = _coarse_cells(corners)
     columns, rows = np.rint(cells.mean(1)).astype(int).T
     by_cm, members = np.unique(np.rint(100 * heights_m), return_inverse=True)
@@ -107,7 +109,6 @@ def find_storeys(corners: Array) -> Storeys:
         best_m = max(others, key=others.__getitem__)
         slab_m = (h for h in others if others[h] >= 0.7 * others[best_m] and h < best_m + STOREY_M)
         floors_m.append(max(slab_m))
-    tops_m = corners[:, :, 2].max(1)
     order = np.argsort(tops_m)
     top_m = tops_m[order[np.searchsorted(weights[order].cumsum(), 0.9 * weights.sum())]]
     storey_m = max(STOREY_M, (top_m - min(floors_m)) / len(floors_m))
@@ -117,13 +118,13 @@ def find_storeys(corners: Array) -> Storeys:
 def map_floor(corners: Array, robot_height_m: float) -> FloorMap:
     """Map a scene whose floor is at z = 0. What overhangs above the robot is no obstacle."""
     corners = _evened(corners)
-    on_floor = (np.abs(corners[:, :, 2]).max(1) <= STEP_M) & (_level_areas_m2(corners) > 0)
+    on_floor = (bounds(np.abs(corners[:, :, 2]))[1] <= STEP_M) & (_level_areas_m2(corners) > 0)
     if not on_floor.any():
         raise NoRoomError(
             "no floor: nothing level lies at its height; check --up, --scale and --floor"
         )
     floor = _main_island(corners[on_floor])[:, :, :2]
-    low, high = floor.min((0, 1)), floor.max((0, 1))
+    low, high = _extent(floor)
     side_m = float((high - low).max())
     if side_m > MAX_SIDE_M:
         raise RetraceError(
@@ -148,7 +149,7 @@ def cells_to_edge(mask: Array) -> Array:
 
 def _evened(corners: Array) -> Array:
     """Press a scanned floor flat, as its sags and ripples would read as holes and obstacles."""
-    low = np.abs(corners[:, :, 2]).max(1) <= UNEVEN_M
+    low = bounds(np.abs(corners[:, :, 2]))[1] <= UNEVEN_M
     level_m2 = _level_areas_m2(corners) * low
     if level_m2[np.ptp(corners[:, :, 2], axis=1) < 1e-4].sum() >= 0.5 * level_m2.sum():
         return corners  # Modelled, not scanned.
@@ -167,17 +168,19 @@ def _evened(corners: Array) -> Array:
     return corners
 
 
-def _area_vectors_m2(corners: Array) -> Array:
-    return np.cross(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 0]) / 2
+def _extent(corners: Array) -> tuple[Array, Array]:
+    """The least and the greatest x and y. One axis at a time is many times quicker."""
+    x_m, y_m = corners[:, :, 0], corners[:, :, 1]
+    return np.array([x_m.min(), y_m.min()]), np.array([x_m.max(), y_m.max()])
 
 
 def _areas_m2(corners: Array) -> Array:
-    return np.linalg.norm(_area_vectors_m2(corners), axis=1)
+    return np.linalg.norm(area_vectors_m2(corners), axis=1)
 
 
 def _level_areas_m2(corners: Array) -> Array:
     """Each triangle's area if it is level, or else 0."""
-    vectors_m2 = _area_vectors_m2(corners)
+    vectors_m2 = area_vectors_m2(corners)
     areas_m2 = np.linalg.norm(vectors_m2, axis=1)
     return np.where(np.abs(vectors_m2[:, 2]) > 0.95 * areas_m2, areas_m2, 0.0)
 
@@ -196,7 +199,7 @@ def _main_island(corners: Array) -> Array:
 
 def _coarse_cells(corners: Array) -> Array:
     """The corners from above, on a small grid over all of them."""
-    low, high = corners[:, :, :2].min((0, 1)), corners[:, :, :2].max((0, 1))
+    low, high = _extent(corners)
     return (corners[:, :, :2] - low) / max(0.5, (high - low).max() / (COARSE_CELLS - 2))
 
 
@@ -208,7 +211,8 @@ def _footprint(cells: Array) -> Array:
 
 def _slice(corners: Array, low_m: float, high_m: float) -> Array:
     """The outline from above of each triangle's part between two heights, shape (T, 6, 2)."""
-    starts = corners[(corners[:, :, 2].max(1) > low_m) & (corners[:, :, 2].min(1) < high_m)]
+    bottoms_m, tops_m = bounds(corners[:, :, 2])
+    starts = corners[(tops_m > low_m) & (bottoms_m < high_m)]
     edges = np.roll(starts, -1, axis=1) - starts
     rise_m = np.where(np.abs(edges[..., 2:]) < 1e-9, 1e-9, edges[..., 2:])
     crossings = np.sort((np.array([low_m, high_m]) - starts[..., 2:]) / rise_m, axis=-1)
@@ -222,7 +226,8 @@ def _slice(corners: Array, low_m: float, high_m: float) -> Array:
 def _fill(grid: Array, polygons: Array, value: int) -> None:
     """Paint convex polygons with their outlines, so that a wall of no thickness still shows."""
     size = np.array(grid.shape[::-1])
-    polygons = polygons[((polygons.max(1) >= 0) & (polygons.min(1) <= size)).all(1)]
+    low, high = bounds(polygons)
+    polygons = polygons[((high >= 0) & (low <= size)).all(1)]
     cells = np.rint(polygons.clip(-30_000, 30_000)).astype(np.int32)
     # Most of a detailed mesh's triangles fall in one cell, and need no call of their own.
     dots = (cells == cells[:, :1]).all((1, 2)) & (cells[:, 0] < size).all(1)

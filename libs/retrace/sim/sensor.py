@@ -30,14 +30,16 @@ class Sensor:
         )
 
     def capture(self, rgb: Array, rng: np.random.Generator) -> Array:
+        return self.develop(rgb, draw_grain(rgb.size, rng))
+
+    def develop(self, rgb: Array, grain: Array) -> Array:
         if self.blur_px:
             rgb = cv2.GaussianBlur(rgb, (0, 0), self.blur_px)
         if self.streak_px:
             rgb = cv2.blur(rgb, (self.streak_px, 1))
         if self.gamma != 1:
             rgb = cv2.LUT(rgb, (255 * np.linspace(0, 1, 256) ** self.gamma).astype(np.uint8))
-        bank = _noise_bank(rgb.size)
-        noise = bank[rng.integers(rgb.size) :][: rgb.size].reshape(rgb.shape)
+        noise = grain.reshape(rgb.shape)
         rgb = cv2.addWeighted(rgb, 1, noise, self.noise_levels / 32, -4 * self.noise_levels)
         if not self.grey:
             return rgb
@@ -45,6 +47,11 @@ class Sensor:
         if self.equalise:
             grey = cv2.createCLAHE(4.0, (3, 2)).apply(grey)
         return cv2.cvtColor(grey, cv2.COLOR_GRAY2RGB)
+
+
+def draw_grain(size: int, rng: np.random.Generator) -> Array:
+    """Noise for a picture of this many bytes, which need not have been drawn yet."""
+    return _noise_bank(size)[rng.integers(size) :][:size]
 
 
 @functools.cache

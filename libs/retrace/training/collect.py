@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -22,7 +22,8 @@ from retrace.sim.catalogue import open_scene, planner_in
 from retrace.sim.floor import FloorMap
 from retrace.sim.oracle import Oracle, widened
 from retrace.sim.props import Props
-from retrace.sim.scene import Scene
+from retrace.sim.scene import Scene, View
+from retrace.sim.sensor import draw_grain
 from retrace.sim.sites import Site
 from retrace.training import variety
 from retrace.training.regimes import Regime, regime_for
@@ -62,17 +63,19 @@ def collect(task: Task) -> Path:
             return task.shard
         body = Body(planner.floor, regime.radius_m, *regime.noise)
         props = Props(rng, body.floor)
+        # The papers' models learn from neither depth nor ranges.
+        studio = _Studio(scene, measures=not model.manifest.subgoals)
         routes = [
             regime.teacher(rng).drive(planner, body, rng, site.episode(index) if site else None)
             for index in range(task.episodes)
         ]
         rollouts = [
-            _Rollout(scene, body, Track(poses), props, regime, height_m, task.shove, rng)
+            _Rollout(studio, body, Track(poses), props, regime, height_m, task.shove, rng)
             for poses in routes
             if poses is not None
         ]
         encodes = task.student_share > 0 or task.cache.budget_bytes > 0
-        _drive(rollouts, model if encodes else None, task.student_share, rng)
+        _drive(studio, rollouts, model if encodes else None, task.student_share, rng)
     if rollouts and encodes:
         tokens = [part for r in rollouts for part in (r.keyframe_tokens, np.stack(r.log["tokens"]))]
         task.cache.put(task.shard, model, np.concatenate(tokens))
@@ -81,15 +84,19 @@ def collect(task: Task) -> Path:
 
 
 def _drive(
-    rollouts: list["_Rollout"], model: Model | None, share: float, rng: np.random.Generator
+    studio: "_Studio",
+    rollouts: list["_Rollout"],
+    model: Model | None,
+    share: float,
+    rng: np.random.Generator,
 ) -> None:
-    """Step every episode together, so that the student, if there is one, sees batches."""
+    """Step every episode together, so that the renderer and any student see batches."""
     state = model.initial_state(len(rollouts)) if model else {}
     if model:
         for rollout in rollouts:
             rollout.keyframe_tokens = encode_jpegs(model, rollout.taught.jpegs)
     while rollouts:
-        jpegs, twists = [rollout.look() for rollout in rollouts], None
+        jpegs, twists = studio.shoot([rollout.aim() for rollout in rollouts]), None
         if model:
             tokens = encode_jpegs(model, jpegs)
             for rollout, own in zip(rollouts, tokens, strict=True):
@@ -115,7 +122,7 @@ class _Rollout:
 
     def __init__(
         self,
-        scene: Scene,
+        studio: "_Studio",
         body: Body,
         track: Track,
         props: Props,
@@ -128,13 +135,12 @@ class _Rollout:
         teaching, repeating = regime.conditions(rng, height_m)
         before, after = (body.floor.among(t) for t in regime.things(rng, props, track))
         self._body, self._track = replace(body, floor=after), widened(track, before)
-        teacher = _Recorder(scene, teaching, before, before, rng)
-        for sample in regime.keyframe_samples(rng, track):
-            teacher.shoot(track.poses[sample], sample)
-        self.taught, self._recorder = (
-            teacher.footage(),
-            _Recorder(scene, repeating, after, before, rng),
+        teacher, samples = (
+            _Recorder(teaching, before, before, rng),
+            regime.keyframe_samples(rng, track),
         )
+        studio.shoot([teacher.aim(track.poses[sample], sample) for sample in samples])
+        self.taught, self._recorder = teacher.footage(), _Recorder(repeating, after, before, rng)
         # Pushes spread the data. A quarter of episodes have few, so the student's own drift shows.
         self._shove = shove * (0.1 if rng.random() < 0.25 else 1)
         self._pose, self._progress = track.poses[0], np.zeros(1, int)
@@ -146,8 +152,8 @@ class _Rollout:
     def done(self) -> bool:
         return self._steps_left <= 0
 
-    def look(self) -> bytes:
-        return self._recorder.shoot(self._pose, self._progress[0])
+    def aim(self) -> "_Shot":
+        return self._recorder.aim(self._pose, self._progress[0])
 
     def subgoal_tokens(self) -> Array:
         shown = self._regime.shown(self.taught.arcs_m, self._progress[0] * SAMPLE_M)
@@ -200,45 +206,64 @@ class _Rollout:
         return False
 
 
+class _Shot(NamedTuple):
+    """A picture yet to be drawn. All its chances are settled, so batching changes no shard."""
+
+    recorder: "_Recorder"
+    view: View
+    sample: int
+    grain: Array
+
+
+@dataclass(frozen=True)
+class _Studio:
+    scene: Scene
+    measures: bool  # Whether depth and ranges are recorded, or left unknown.
+
+    def shoot(self, shots: list[_Shot]) -> list[bytes]:
+        drawn = self.scene.render_batch([shot.view for shot in shots], depth=self.measures)
+        return [shot.recorder.record(shot, *seen) for shot, seen in zip(shots, drawn, strict=True)]
+
+
 class _Recorder:
     """One camera on one drive, with the truth about each of its pictures."""
 
     def __init__(
         self,
-        scene: Scene,
         conditions: variety.Conditions,
         floor: FloorMap,
         taught_floor: FloorMap,
         rng: np.random.Generator,
     ) -> None:
-        self._scene, self._conditions, self._rng, self._floor = scene, conditions, rng, floor
+        self._conditions, self._rng, self._floor = conditions, rng, floor
         known = [t for t in floor.things if any(t is old for old in taught_floor.things)]
         self._known_floor = floor.among(known)
         self._bearings_rad = sector_edges_rad(np.radians(conditions.camera.hfov_deg), 2 * SECTORS)
         self._log: defaultdict[str, list[Any]] = defaultdict(list)
 
-    def shoot(self, pose: Array, sample: int) -> bytes:
+    def aim(self, pose: Array, sample: int) -> _Shot:
         conditions, camera = self._conditions, self._conditions.camera
         if conditions.sways:
             pose, camera = camera.swayed(pose, self._rng)
-        things = self._floor.things
-        rows, up = camera.height_px, round(conditions.lift * camera.height_px)
-        taller = replace(camera, height_px=rows + 2 * up)
-        rgb, depth_m = self._scene.render_with_depth(pose, taller, conditions.lighting, things)
-        rgb, depth_m = rgb[:rows], depth_m[:rows]
-        # To the losses a lifted crop is a pitched camera, which is right to a third of a token.
-        lifted = np.arctan(2 * up / camera.width_px * np.tan(np.radians(camera.hfov_deg) / 2))
-        camera = replace(camera, pitch_deg=camera.pitch_deg + np.degrees(lifted))
-        jpeg = pictures.to_jpeg(conditions.sensor.capture(rgb, self._rng))
-        samples_m = cv2.resize(depth_m, DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT)
-        ranges_m = known_m = self._ranges_m(self._floor, pose)
-        if len(self._known_floor.things) < len(things):
-            known_m = self._ranges_m(self._known_floor, pose)
+        view = View(pose, camera, conditions.lighting, self._floor.things)
+        grain = draw_grain(3 * camera.width_px * camera.height_px, self._rng)
+        return _Shot(self, view, sample, grain)
+
+    def record(self, shot: _Shot, rgb: Array, depth_m: Array | None = None) -> bytes:
+        pose, camera, _, things = shot.view
+        jpeg = pictures.to_jpeg(self._conditions.sensor.develop(rgb, shot.grain))
+        samples_m: Array = np.zeros(DEPTH_GRID[::-1])
+        ranges_m = known_m = np.full(SECTORS, np.nan)
+        if depth_m is not None:
+            samples_m = cv2.resize(depth_m, DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT)
+            ranges_m = known_m = self._ranges_m(self._floor, pose)
+            if len(self._known_floor.things) < len(things):
+                known_m = self._ranges_m(self._known_floor, pose)
         _note(
             self._log,
             jpegs=jpeg,
             poses=pose,
-            arcs_m=sample * SAMPLE_M,
+            arcs_m=shot.sample * SAMPLE_M,
             depths_m=samples_m.astype(np.float16),
             mounts=mount(camera),
             ranges_m=ranges_m.astype(np.float16),

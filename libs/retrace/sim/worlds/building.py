@@ -65,7 +65,7 @@ class _Builder:
         if kind.bare:
             self.plain_share, self.pictures_per_m = 1.0, 0.0
         self.trim = self.palette.plain()
-        self.taken: list[tuple[Array, Array]] = []  # Footprints, and the space before each door.
+        self.taken = np.empty((0, 2, 2), np.float32)  # Footprints, and the space before each door.
 
     def building(self) -> Iterator[Mesh]:
         rng, kind = self.rng, self.kind
@@ -200,11 +200,10 @@ class _Builder:
         low, high = _footprint(mesh)
         if (low < room.low_m).any() or (high > room.high_m).any():
             return False
-        taken: Array = np.array(self.taken).reshape(-1, 2, 2)
-        return not ((low < taken[:, 1]) & (high > taken[:, 0])).all(1).any()
+        return not ((low < self.taken[:, 1]) & (high > self.taken[:, 0])).all(1).any()
 
     def _claim(self, mesh: Mesh) -> Mesh:
-        self.taken.append(_footprint(mesh))
+        self.taken = np.concatenate([self.taken, [_footprint(mesh)]])
         return mesh
 
 

@@ -16,6 +16,7 @@ _FACE_POINTS = np.array(
     [(u, v, w) for w in (0, 1) * 3 for u, v in ((0, 0), (1, 0), (1, 1), (0, 1))]
 )
 _BOX_POINTS = np.take_along_axis(_FACE_POINTS, np.argsort(_FACE_AXES), 1) - (0.5, 0.5, 0)
+_UV_SOURCES = 3 * np.arange(24)[:, None] + _FACE_AXES[:, :2]
 _OUTWARD, _FLIPPED = [(0, 1, 2), (0, 2, 3)], [(0, 2, 1), (0, 3, 2)]
 _WINDINGS = np.array([_FLIPPED, _OUTWARD, _OUTWARD, _FLIPPED, _FLIPPED, _OUTWARD])
 _BOX_TRIANGLES = (4 * np.arange(6)[:, None, None] + _WINDINGS).reshape(-1, 3)
@@ -26,7 +27,7 @@ def box(size_m: Sequence[float], at_m: Sequence[float], material: Material) -> M
     if material.tile_m is None:
         uvs = _FACE_POINTS[:, :2]
     else:
-        uvs = np.take_along_axis(points, _FACE_AXES[:, :2], 1) / material.tile_m
+        uvs = points.take(_UV_SOURCES) / material.tile_m
     return Mesh.of(points, uvs, material.tint, material.layer, _BOX_TRIANGLES)
 
 

@@ -11,6 +11,8 @@ from numpy.random import Generator
 from retrace.geometry import Array
 
 SIDE_PX = 128
+_U = np.arange(SIDE_PX) / SIDE_PX
+_V = _U[:, None]
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,10 @@ def _wood(rng: Generator) -> Array:
 
 def _cells(rng: Generator, across: int | np.integer, down: int | np.integer) -> Array:
     """Bricks, tiles or boards with joints between them, as a brightness."""
-    v, u = np.mgrid[:SIDE_PX, :SIDE_PX] / SIDE_PX
-    row = (v * down).astype(int)
-    along = (u * across + row * rng.choice([0, 0.5])) % across
+    row = (_V * down).astype(int)
+    along = (_U * across + row * rng.choice([0, 0.5])) % across
     shade = 1 + rng.uniform(0, 0.2) * rng.standard_normal((down, across))
-    joint = (v * down % 1 < 1.5 * down / SIDE_PX) | (along % 1 < 1.5 * across / SIDE_PX)
+    joint = (_V * down % 1 < 1.5 * down / SIDE_PX) | (along % 1 < 1.5 * across / SIDE_PX)
     return np.where(joint, rng.uniform(0.4, 1.3), shade[row, along.astype(int)])[..., None]
 
 
@@ -65,8 +66,7 @@ def _tiles(rng: Generator) -> Array:
 
 def _stripes(rng: Generator) -> Array:
     """Stripes, checks or plaid."""
-    v, u = np.mgrid[:SIDE_PX, :SIDE_PX] / SIDE_PX
-    bands = [(axis * rng.integers(0, 7) % 1 < rng.uniform(0.2, 0.6)) * 1 for axis in (u, v)]
+    bands = [(axis * rng.integers(0, 7) % 1 < rng.uniform(0.2, 0.6)) * 1 for axis in (_U, _V)]
     palette = np.array([colour(rng, 0.25) for _ in range(3)])
     return np.asarray(palette[(bands[0] + bands[1]) % rng.integers(2, 4)] * _grain(rng))
 
@@ -127,7 +127,7 @@ class Palette:
         for group, painters in PAINTERS.items():
             self._layers[group] = range(len(images), len(images) + len(painters))
             images += [paint(rng) for paint in painters]
-        self.textures = (255 * np.stack(images).clip(0, 1)).astype(np.uint8)
+        self.textures = np.stack([(255 * each.clip(0, 1)).astype(np.uint8) for each in images])
 
     def plain(self, low: float = 0.08) -> Material:
         return Material(0, colour(self._rng, low), 1.0)
