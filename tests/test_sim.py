@@ -14,11 +14,13 @@ from retrace import RetraceError
 from retrace.benchmarks.rendering import PlainDrawing
 from retrace.geometry import length_m
 from retrace.navigation.pursuit import Track
+from retrace.sim import culling, renderer
 from retrace.sim.body import Body
 from retrace.sim.catalogue import open_scene
 from retrace.sim.culling import Culler
 from retrace.sim.floor import map_floor
 from retrace.sim.mesh import Mesh
+from retrace.sim.occlusion import hidden
 from retrace.sim.oracle import Oracle, widened
 from retrace.sim.planner import Planner
 from retrace.sim.props import Props
@@ -176,7 +178,7 @@ def depths_m(mesh, pose):
 def chosen(mesh, pose):
     camera = Camera()
     view = projection(pose, camera), np.append(pose[:2], camera.height_m), camera.focal_px
-    return len(Culler(mesh, closed=False).visible(*view))
+    return sum(map(len, Culler(mesh, closed=False).visible(*view)))
 
 
 @pytest.mark.parametrize("form", ["solid", "inside out", "open", "mixed windings"])
@@ -210,6 +212,24 @@ def test_far_detail_is_thinned_with_no_hole_and_no_thin_leg_lost():
         assert np.array_equal(drawn_m[:, left] > 0, whole_m[:, left] > 0)
         legs_seen += whole_m[:, left].any()
     assert legs_seen >= 2
+
+
+def test_leaving_out_what_walls_hide_changes_no_depth(drive, monkeypatch):
+    camera, found = Camera(100, 0.5, -10, 203, 117, 8), []
+
+    def depths_m():
+        return [drive.scene.render_with_depth(p, camera, Lighting())[1] for p in drive.poses[::4]]
+
+    def noted(*given):
+        found.append(hidden(*given))
+        return found[-1]
+
+    whole_m = depths_m()
+    monkeypatch.setattr(culling, "WORTH_A_LOOK", 1)
+    monkeypatch.setattr(culling, "hidden", noted)
+    monkeypatch.setattr(renderer, "_is_software", lambda: True)
+    np.testing.assert_equal(depths_m(), whole_m)
+    assert np.concatenate(found).mean() > 0.3
 
 
 def test_a_batch_is_its_views_drawn_singly_in_any_order(drive, rng):

@@ -1,17 +1,24 @@
 """Choosing the triangles that a view needs. A software rasteriser pays dearly for each one."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from retrace.geometry import Array
 from retrace.sim.detail import CELLS_M, coarser
 from retrace.sim.mesh import Mesh, area_vectors_m2, bounds
+from retrace.sim.occlusion import hidden
 from retrace.sim.topology import Shells, boxes, groups, weld
 
 TILE_M = 1.0
 CELL_PX = 1.0  # The most that a cell of a tile's level of detail may span in the picture.
 WORTHWHILE = 0.8  # A tile gains a level only if that leaves under this share of its triangles.
 FEW_TRIANGLES = 20_000  # Levels of detail would take longer to make than they save.
+BANDS_M = (2.0, 5.0)  # Depths at which to stop, and see what has been hidden so far.
+WORTH_A_LOOK = 8000  # With fewer triangles to come, looking costs more than it saves.
 CLEAR_M = 0.25  # Nearer to a solid than this, the near plane may cut it open.
+
+_SIDES = np.array([[1, 0, 0, 1], [-1, 0, 0, 1], [0, 1, 0, 1], [0, -1, 0, 1]], float)  # Clip space.
 
 
 class Culler:
@@ -27,6 +34,8 @@ class Culler:
         tiles = groups(*np.floor((low_m + high_m) / (2 * TILE_M)).T, wide)
         centres_m, reach_m = boxes(low_m, high_m, tiles)
         self._tile_boxes = np.vstack([centres_m.T, np.ones(len(centres_m)), reach_m.T])
+
+        self._wide = np.bincount(tiles, wide) > 0
 
         levels = [(mesh, np.arange(len(tiles)))]
         if len(tiles) > FEW_TRIANGLES:
@@ -47,13 +56,35 @@ class Culler:
             ]
         ).astype(np.float32)
 
-    def visible(self, clip_from_world: Array, eye_m: Array, focal_px: float) -> Array:
-        """Triangles of `mesh`, roughly nearest first, so that what they hide is never shaded."""
-        sides = _SIDES @ clip_from_world
+    def visible(
+        self,
+        clip_from_world: Array,
+        eye_m: Array,
+        focal_px: float,
+        depth_so_far_m: Callable[[], Array] | None = None,
+    ) -> Iterator[Array]:
+        """Triangles of `mesh`, in lots. Draw each lot before taking the next."""
+        sides, ahead = _SIDES @ clip_from_world, clip_from_world[3]
         sides /= np.linalg.norm(sides[:, :3], axis=1, keepdims=True)
-        ahead = clip_from_world[3]
-        triangles = self._in_tiles(sides, ahead, focal_px)
+        planes = np.vstack([sides, -ahead])
+        furthest_m = np.hstack([planes, np.abs(planes[:, :3])]) @ self._tile_boxes
+        tiles, nearest_m = np.flatnonzero((furthest_m[:4] > 0).all(0)), -furthest_m[4]
+        levels = CELLS_M[: len(self._spans) - 1].searchsorted(nearest_m[tiles] * CELL_PX / focal_px)
+        spans = self._spans[levels, tiles]
+        for band_m in BANDS_M:
+            later = (nearest_m[tiles] > band_m) & ~self._wide[tiles]
+            if depth_so_far_m is None or spans[later, 1].sum() < WORTH_A_LOOK:
+                break
+            yield self._facing(spans[~later], sides, ahead, eye_m)
+            boxes_m = self._tile_boxes[:, tiles[later]]
+            later[later] = ~hidden(depth_so_far_m(), clip_from_world, boxes_m)
+            tiles, spans = tiles[later], spans[later]
+        yield self._facing(spans, sides, ahead, eye_m)
 
+    def _facing(self, spans: Array, sides: Array, ahead: Array, eye_m: Array) -> Array:
+        """Those in view, roughly nearest first, so that what they hide is never shaded."""
+        firsts, counts = spans.T
+        triangles = np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
         # One product gives each triangle's facing, its depth, and how far inside each side it is.
         tests = np.zeros((6, 8), np.float32)
         tests[0, :3], tests[0, 3] = eye_m, 1
@@ -70,19 +101,6 @@ class Culler:
         ranks = 16 * np.sqrt(np.abs(results[1].take(kept) + np.float32(ahead[3])))
         order = np.minimum(ranks, 255).astype(np.uint8).argsort(kind="stable")
         return triangles.take(kept.take(order))
-
-    def _in_tiles(self, sides: Array, ahead: Array, focal_px: float) -> Array:
-        """All triangles of the tiles in view, each tile at the level that its depth allows."""
-        planes = np.vstack([sides, -ahead])
-        furthest_m = np.hstack([planes, np.abs(planes[:, :3])]) @ self._tile_boxes
-        tiles = np.flatnonzero((furthest_m[:4] > 0).all(0))
-        cells_m = furthest_m[4].take(tiles) * (-CELL_PX / focal_px)
-        levels = np.minimum(CELLS_M.searchsorted(cells_m), len(self._spans) - 1)
-        firsts, counts = self._spans[levels, tiles].T
-        return np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
-
-
-_SIDES = np.array([[1, 0, 0, 1], [-1, 0, 0, 1], [0, 1, 0, 1], [0, -1, 0, 1]], float)  # Clip space.
 
 
 def _stacked(levels: list[tuple[Mesh, Array]], tiles: Array) -> tuple[Mesh, Array, Array]:

@@ -69,6 +69,11 @@ def gl_context() -> moderngl.Context:
 
 
 @functools.cache
+def _is_software() -> bool:
+    return "llvmpipe" in gl_context().info["GL_RENDERER"]
+
+
+@functools.cache
 def _program() -> moderngl.Program:
     """One a process: compiling costs more than a hundred frames."""
     return gl_context().program(vertex_shader=VERTEX_SHADER, fragment_shader=FRAGMENT_SHADER)
@@ -205,8 +210,11 @@ class MeshScene(Scene):
             if (shape := thing.shape) not in self._shapes:
                 self._shapes[shape] = _Upload(shape.mesh, shape.textures)
             self._shapes[shape].draw(*thing.pose - self._origin)
-        self._upload.choose(self._culler.visible(clip_from_world, eye_m, camera.focal_px))
-        self._upload.draw()
+        # Reading depth part of the way through would stall a GPU.
+        look = functools.partial(_depth_so_far_m, target) if _is_software() else None
+        for triangles in self._culler.visible(clip_from_world, eye_m, camera.focal_px, look):
+            self._upload.choose(triangles)
+            self._upload.draw()
         return target
 
 
@@ -215,7 +223,16 @@ def _decoded(rgba: Array, depth_bytes: Array | None = None) -> list[Array]:
     if depth_bytes is None:
         return [rgb]
     z = depth_bytes.view(np.float32)[..., 0]
-    return [rgb, (z < 1) * (NEAR_M * FAR_M / (FAR_M - z * (FAR_M - NEAR_M)))]
+    return [rgb, (z < 1) * _depth_m(z)]
+
+
+def _depth_so_far_m(target: moderngl.Framebuffer) -> Array:
+    z = np.frombuffer(target.read(components=1, attachment=-1, dtype="f4"), np.float32)
+    return _depth_m(z.reshape(target.size[::-1]))
+
+
+def _depth_m(z: Array) -> Array:
+    return NEAR_M * FAR_M / (FAR_M - z * (FAR_M - NEAR_M))
 
 
 def projection(world_from_base: Array, camera: Camera) -> Array:
