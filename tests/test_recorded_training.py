@@ -58,13 +58,11 @@ def test_a_bag_that_is_recorded_again_is_read_again(tmp_path):
 
 
 def test_mixed_fine_tunes_the_shipped_model_on_a_bag_and_in_simulation(tmp_path, cli, monkeypatch):
-    recorded, step = [], Learner.step
+    recorded, load = [], Learner._load
     monkeypatch.setattr(
         Learner,
-        "step",
-        lambda self, batch, rate: (
-            recorded.append(not batch.depths_m.any()) or step(self, batch, rate)
-        ),
+        "_load",
+        lambda self, batch: recorded.append(not batch.depths_m.any()) or load(self, batch),
     )
     bag = write_bag(tmp_path / "a.bag", TIMES_S, ODOMETRY)
     flags = "--rounds 1 --worlds 1 --episodes 2 --epochs 1 --batch 4 --validation-routes 0"

@@ -83,6 +83,13 @@ def test_each_frame_is_encoded_once_and_a_lost_cache_comes_back(task, tmp_path, 
     assert np.abs(task.cache.get(task.shard, model).astype(int) - again).max() <= 1
 
 
+def test_the_cache_stops_at_its_budget_whoever_fills_it(tmp_path):
+    for name in "abcd":  # Each worker process has its own copy.
+        cache = TokenCache(tmp_path, 2_500_000)
+        cache.put(Path(name), Model.shared(), np.zeros(10**6, np.int8))
+    assert sorted(path.stem for path in tmp_path.glob("*/*.npy")) == ["a", "b"]
+
+
 def test_the_pool_keeps_to_its_budget_whatever_is_on_disk(task):
     pool = Pool([task.shard] * 10_000, task.cache, Model.shared(), 10**7)
     assert pool._tokens.nbytes <= 10**7
@@ -109,6 +116,14 @@ def test_the_loss_falls(device, pool, rng):
     learner = Learner(Recipe(device=device))
     losses = [learner.step(pool.draw(rng, 8), 3e-3) for _ in range(60)]
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
+
+
+def test_loading_ahead_changes_no_loss_and_divergence_is_told(pool, rng):
+    batches, learner = [pool.draw(rng, 2) for _ in range(4)], Learner(Recipe(device="cpu"))
+    singly = [learner.step(batch, 3e-3) for batch in batches]
+    assert list(Learner(Recipe(device="cpu")).steps(batches, [3e-3] * 4)) == singly
+    with pytest.raises(RetraceError, match="diverged"):
+        learner.step(batches[0]._replace(waypoints=batches[0].waypoints * np.nan), 3e-3)
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_not(tmp_path):
@@ -171,7 +186,14 @@ def test_flags_win_over_a_config_saved_on_windows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("round = 2", "'round'"), ("beta = 2", "beta"), ("rounds: 2", "line 1")]
+    ("text", "cause"),
+    [
+        ("round = 2", "'round'"),
+        ("beta = 2", "beta"),
+        ("rounds: 2", "line 1"),
+        ("rounds = true", "rounds: .*true or false"),
+        ("", "empty"),
+    ],
 )
 def test_a_bad_config_names_its_fault(text, cause, tmp_path):
     (tmp_path / "a.toml").write_text(text)

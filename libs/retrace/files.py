@@ -8,12 +8,12 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from retrace.errors import ExistsError, LimitError, RetraceError, describe
 
@@ -25,6 +25,7 @@ else:
 MAX_TOML_BYTES = 2**16
 PathLike = str | os.PathLike[str]
 Share = Annotated[float, Field(ge=0, le=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=200)]
 H = TypeVar("H", bound="Header")
 
 
@@ -39,6 +40,17 @@ class Record(BaseModel):
         except ValidationError as error:
             raise RetraceError(f"bad {type(self).__name__}: {describe(error)}") from None
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _truth_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Or `max_speed_m_s = true` would pass for 1 m/s."""
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("it cannot be true or false")
+        return value
+
 
 class Header(Record):
     """The description inside a stored file, which carries the file's format version."""
@@ -47,18 +59,43 @@ class Header(Record):
     format_version: int = 1
 
     @classmethod
+    def read(cls: type[H], path: Path) -> H:
+        with reading(path, "make it again"):
+            return cls.parse(path.read_bytes(), path)
+
+    @classmethod
     def parse(cls: type[H], text: bytes | str, source: PathLike) -> H:
         try:
-            values = json.loads(text)
-            version = values["format_version"]
-            if 1 <= version <= cls.NEWEST_FORMAT:
-                return cls(**values)
-        except (ValueError, KeyError, TypeError, RecursionError, RetraceError) as error:
+            values = json.loads(text, parse_constant=_refuse_constant)
+            if (version := _Versioned(**values).format_version) <= cls.NEWEST_FORMAT:
+                header = cls(**values)
+                header.model_dump_json()  # Which fails on what is nested too deep to write back.
+                return header
+        except (ValueError, TypeError, OverflowError, RuntimeError, RetraceError) as error:
             raise RetraceError(f"{source} is damaged ({describe(error)}); make it again") from None
         raise RetraceError(
             f"{source} has format version {version}, and this release reads up to "
             f"{cls.NEWEST_FORMAT}; upgrade retrace-nav"
         )
+
+
+class _Versioned(BaseModel):
+    format_version: int = Field(ge=1)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name}")
+
+
+@contextmanager
+def reading(path: PathLike, fix: str) -> Iterator[None]:
+    """Blame a stored file for whatever its parser trips on, as no parser lists all its errors."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RetraceError) and str(path) in str(error):
+            raise
+        raise RetraceError(f"cannot read {path} ({describe(error)}); {fix}") from None
 
 
 @contextmanager
@@ -99,7 +136,9 @@ def read_toml(path: Path, kind: str, example: str) -> dict[str, Any]:
     try:
         if not path.is_file() or path.stat().st_size > MAX_TOML_BYTES:
             raise ValueError(f"no file of up to {MAX_TOML_BYTES:,} bytes is there")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if not (text := path.read_text(encoding="utf-8-sig")).strip():
+            raise ValueError("it is empty")
+        return tomllib.loads(text)
     except (OSError, ValueError, RecursionError) as error:
         raise RetraceError(
             f"cannot read the {kind} {path} ({describe(error)}); it is TOML in UTF-8, "
@@ -110,6 +149,11 @@ def read_toml(path: Path, kind: str, example: str) -> dict[str, Any]:
 def digest(value: object) -> str:
     """A short name for a file that is made from this value."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
+def stamps(paths: Iterable[Path]) -> list[tuple[Path, int, int]]:
+    """For `digest`: it changes when any of these files is written again."""
+    return [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
 def default_home() -> Path:

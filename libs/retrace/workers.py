@@ -1,11 +1,12 @@
-"""Running simulator jobs on every core."""
+"""Running simulator jobs on every core, and loading ahead in threads."""
 
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import TypeVar
 
@@ -42,6 +43,17 @@ def run_jobs(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def ahead(work: Callable[[Job], Result], jobs: Iterable[Job], threads: int = 1) -> Iterator[Result]:
+    """`map`, with each thread making one of the next results. With one, jobs run in order."""
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: deque[Future[Result]] = deque()
+        for job in jobs:
+            waiting.append(pool.submit(work, job))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
 
 
 def use_one_thread() -> None:

@@ -104,7 +104,7 @@ def _adapt_remotely(recipe: AdaptRecipe, out: Path, report: Report) -> Results:
                 f"{name} stopped: {run.reason or 'cancelled'}; this command resumes it"
             )
         trainer.pull_adaptation(run.model, out)
-    return Results.parse((out / RESULTS_FILE).read_bytes(), out / RESULTS_FILE)
+    return Results.read(out / RESULTS_FILE)
 
 
 def _table(results: Results, figures: tuple[str, ...]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import retrace
-from retrace.files import refuse_existing
+from retrace.files import refuse_existing, refuse_full_folder
 from retrace_cli import importing
 from retrace_cli.output import Commands, Output, table
 from retrace_rpc.settings import Settings
@@ -15,10 +15,10 @@ SCORED_ROUTES = 100
 # For each command: its actions, with their help and their arguments.
 ACTIONS = {
     "models": {
-        "list": ("list versions, with their tags and scores",),
+        "list": ("list versions, with their tags and scores, and adaptations",),
         "show": ("describe a version", "model"),
         "push": ("upload a model's folder, or `default`", "folder"),
-        "pull": ("download a version into a new folder", "model", "--out"),
+        "pull": ("download a version or an adaptation into a new folder", "model", "--out"),
         "score": ("score a version that has no score, on 100 validation routes", "model"),
         "tag": ("point a tag at a version", "tag", "model"),
         "rollback": ("move a tag back to where it was (default: best)", "tag?"),
@@ -59,10 +59,22 @@ def _models(options: argparse.Namespace) -> Output:
     from retrace_rpc import wire
     from retrace_rpc.clients.registry import RegistryClient
 
-    registry = RegistryClient(Settings.from_environment())
+    registry = RegistryClient(settings := Settings.from_environment())
+    adapted = registry.versions(adaptations=True) if options.action in ("list", "pull") else []
+    if options.action == "pull":
+        adapted = [each for each in adapted if each.id == options.model]
     match options.action:
         case "list":
             versions = registry.versions()
+        case "pull" if adapted:
+            from retrace_rpc.clients.trainer import TrainerClient
+
+            refuse_full_folder(options.out)
+            TrainerClient(settings).pull_adaptation(options.model, options.out)
+            versions = []
+        case "pull":
+            versions = [registry.get(options.model)]
+            registry.pull(versions[0].id, options.out)
         case "push":
             versions = [registry.push(options.folder)]
         case "score":
@@ -78,22 +90,20 @@ def _models(options: argparse.Namespace) -> Output:
             versions = [registry.roll_back(options.tag or "best")]
         case _:
             versions = [registry.get(options.model)]
-    if options.action == "pull":
-        registry.pull(versions[0].id, options.out)
     rows = [
         (
             version.id,
             f"{version.create_time.ToDatetime():%Y-%m-%d %H:%M} UTC",
             f"success {version.score.success:.3f} of {version.score.routes}"
             if version.score.routes
-            else "no score",
+            else ("adaptation" if version in adapted else "no score"),
             " ".join(version.tags),
         )
-        for version in versions
+        for version in (*versions, *adapted)
     ]
     values = [wire.as_json(version) for version in versions]
     text = json.dumps(values[0], indent=2) if options.action == "show" else table(rows)
-    return Output({"versions": values}, text)
+    return Output({"versions": values, "adaptations": list(map(wire.as_json, adapted))}, text)
 
 
 def _validate(model: str) -> dict[str, Any]:

@@ -106,7 +106,9 @@ class QueuedHost:
     def _fetch(self, job: Task, shard_key: str, tokens_key: str) -> None:
         if self._store.exists(tokens_key):  # Tokens only pass through the store.
             if job.cache.room_bytes() > 0:
-                self._store.fetch(tokens_key, job.cache.path(job.shard, Model.shared(job.student)))
+                path = job.cache.path(job.shard, Model.shared(job.student))
+                self._store.fetch(tokens_key, path)
+                job.cache.count(path)
             self._store.delete(tokens_key)
         self._store.fetch(shard_key, job.shard)
 

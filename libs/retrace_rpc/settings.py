@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from retrace.errors import RetraceError
-from retrace.files import Record, default_home
+from retrace.files import Record, default_home, reading
 from retrace.workers import core_count
 
 # Offsets from the base port. Workers take one each from theirs on.
@@ -64,11 +64,15 @@ class Settings(Record):
             if (value := os.environ.get(f"RETRACE_{name.upper()}"))
         }
         try:
-            stack_file = cls(**values).stack_file
-            stack = json.loads(stack_file.read_text())["settings"] if stack_file.exists() else {}
-            return cls(**(stack | values))
+            given = cls(**values)
         except RetraceError as error:
             raise RetraceError(f"{error}; check the RETRACE_ variable of that name") from None
+        with reading(given.stack_file, "stop the services, and delete it"):
+            return cls(**(given.stack().get("settings", {}) | values))
+
+    def stack(self) -> dict[str, Any]:
+        """The engine and settings of the stack that is up, if one is."""
+        return json.loads(self.stack_file.read_text()) if self.stack_file.exists() else {}
 
     @property
     def store_url(self) -> str:

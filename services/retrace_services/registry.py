@@ -5,10 +5,12 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from grpc import ServicerContext
 
 from retrace.errors import LimitError, describe
+from retrace.registry import adaptations
 from retrace.registry.store import Store
 from retrace.registry.versions import Registry, Score, Version
 from retrace_rpc import wire
@@ -21,8 +23,8 @@ from retrace_rpc.v1 import registry_pb2 as pb
 
 
 class RegistryService(registry_pb2_grpc.RegistryServiceServicer):
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, store: Store) -> None:
+        self._store, self._registry = store, Registry(store)
 
     def Upload(
         self, requests: Iterator[pb.UploadRequest], context: ServicerContext
@@ -54,9 +56,11 @@ class RegistryService(registry_pb2_grpc.RegistryServiceServicer):
     def ListVersions(
         self, request: pb.ListVersionsRequest, context: ServicerContext
     ) -> Iterator[pb.ListVersionsResponse]:
-        tags = self._registry.tags()
-        for version in self._registry.versions():
-            yield pb.ListVersionsResponse(version=self._pack(version, tags))
+        if request.adaptations:
+            packed = map(_dated, adaptations.versions(self._store))
+        else:
+            packed = map(partial(self._pack, tags=self._registry.tags()), self._registry.versions())
+        return (pb.ListVersionsResponse(version=version) for version in packed)
 
     def RecordScore(
         self, request: pb.RecordScoreRequest, context: ServicerContext
@@ -76,20 +80,24 @@ class RegistryService(registry_pb2_grpc.RegistryServiceServicer):
 
     def _pack(self, version: Version, tags: dict[str, str] | None = None) -> pb.Version:
         score, tags = self._registry.score(version), self._registry.tags() if tags is None else tags
-        packed = pb.Version(
-            id=version.id,
+        return _dated(
+            version,
             origin=pb.Origin(
                 recipe=wire.pack(recipe_pb2.Recipe, version.recipe), parent=version.parent
             ),
             score=wire.pack(evaluation_pb2.Score, score.model_dump()) if score else None,
             tags=[tag for tag, target in tags.items() if target == version.id],
         )
-        packed.create_time.FromNanoseconds(int(version.created_s * 1e9))
-        return packed
+
+
+def _dated(version: Version, **fields: Any) -> pb.Version:
+    packed = pb.Version(id=version.id, **fields)
+    packed.create_time.FromNanoseconds(int(version.created_s * 1e9))
+    return packed
 
 
 def serve(settings: Settings) -> None:
-    service = RegistryService(Registry(Store(settings.store_url)))
+    service = RegistryService(Store(settings.store_url))
     register = partial(registry_pb2_grpc.add_RegistryServiceServicer_to_server, service)
     with serving(
         settings, settings.listen_port("registry"), "retrace.v1.RegistryService", register

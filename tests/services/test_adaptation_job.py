@@ -43,7 +43,8 @@ def test_its_result_is_in_the_registry_and_its_loss_on_the_dashboard(stack, cli,
     trainer = TrainerClient(stack)
     (run,) = trainer.runs()
     trainer.delete(run.name)
-    trainer.pull_adaptation(run.model, tmp_path / "later")
+    assert [each["id"] for each in cli("models", "list")["adaptations"]] == [run.model]
+    cli("models", "pull", run.model, "--out", tmp_path / "later")
     assert json.loads((tmp_path / "later/results.json").read_text())["methods"] == result["methods"]
     with pytest.raises(NotFoundError, match="no adaptation"):
         trainer.pull_adaptation("0" * 16, tmp_path)

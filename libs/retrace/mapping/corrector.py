@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from retrace.arrays import save_arrays
 from retrace.errors import RetraceError
 from retrace.files import Header, PathLike
 from retrace.geometry import Array, compose
@@ -13,7 +14,7 @@ from retrace.mapping.egocentric import CAMERA
 from retrace.mapping.matching import ScanMatcher
 from retrace.mapping.recipes import SIZES, Size
 from retrace.mapping.runs import Run
-from retrace.mapping.weights import Weights, load_weights, save_weights, under, within
+from retrace.mapping.weights import Weights, load_weights, under, within
 from retrace.routes.calibration import Calibration
 from retrace.sim.scene import Camera
 
@@ -52,10 +53,10 @@ class PoseCorrector:
 
     def save(self, path: PathLike) -> None:
         weights = within("estimator", self.estimator) | within("mapper", self.mapper)
-        weights["per_action"] = np.ascontiguousarray(self.per_action)
+        weights["per_action"] = self.per_action
         if self.spread is not None:
-            weights["spread"] = np.ascontiguousarray(self.spread)
-        save_weights(
+            weights["spread"] = self.spread
+        save_arrays(
             path, _Header(networks=self.networks, camera=self.camera, lens=self.lens), weights
         )
 
@@ -64,8 +65,7 @@ class PoseCorrector:
         header, weights = load_weights(path, _Header)
         tables = [weights.get("per_action", np.empty(0)), weights.get("spread", np.ones((3, 3)))]
         if not (
-            all(table.shape == (3, 3) for table in tables)
-            and all(np.isfinite(value).all() for value in weights.values())
+            all(table.shape == (3, 3) and table.dtype.kind == "f" for table in tables)
             and (tables[1] > 0).all()
         ):
             raise RetraceError(f"{path} holds no sound pose corrector; run `retrace adapt` again")

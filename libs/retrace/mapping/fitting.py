@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retrace.arrays import save_arrays
 from retrace.errors import RetraceError, describe
 from retrace.mapping.progress import Progress, Report, Trace
-from retrace.mapping.weights import Weights, load_weights, save_weights, under, within
+from retrace.mapping.weights import Weights, load_weights, under, within
 
 SAVE_S = 30.0
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,7 +67,7 @@ class Session:
         weights = within("model", arrays_of(model))
         for index, state in optimiser.state_dict()["state"].items():
             weights |= within(f"adam.{index}", _arrays(state))
-        save_weights(self.checkpoint, trace, weights)
+        save_arrays(self.checkpoint, trace, weights)
 
     def _resume(self, model: nn.Module, optimiser: torch.optim.Adam) -> Trace:
         if not self.checkpoint.exists():

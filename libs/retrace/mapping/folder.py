@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from pydantic import model_validator
+
 from retrace.files import Header, write_text
 from retrace.mapping.progress import Progress, Report
 from retrace.resuming import held, refuse_changed
@@ -23,6 +25,12 @@ class Results(Header):
     methods: dict[str, dict[str, Any]]
     default: str | None  # The method whose corrector is in CORRECTOR_FILE.
     details: dict[str, Any]
+
+    @model_validator(mode="after")
+    def _default_is_a_method(self) -> "Results":
+        if self.default not in (None, *self.methods):
+            raise ValueError("default is none of methods")
+        return self
 
 
 class Job(Protocol):
@@ -54,5 +62,5 @@ def claimed(path: Path, settings: dict[str, Any]) -> Iterator[None]:
     with held(path, file := path / SETTINGS_FILE):
         if not file.exists():
             write_text(file, _Settings(settings=settings).model_dump_json(indent=2))
-        refuse_changed(path, _Settings.parse(file.read_bytes(), file).settings, settings)
+        refuse_changed(path, _Settings.read(file).settings, settings)
         yield

@@ -69,7 +69,7 @@ class Lesson:
 
     def outcome(self) -> Outcome | None:
         path = self.output.with_suffix(".json")
-        return Outcome.parse(path.read_bytes(), path) if path.exists() else None
+        return Outcome.read(path) if path.exists() else None
 
 
 def best_lesson(lessons: Iterable[Lesson]) -> Lesson | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from retrace.arrays import save_arrays
 from retrace.files import Header
 from retrace.mapping.corrector import PoseCorrector
 from retrace.mapping.driving import Recording, Venue, shares, training_venues
@@ -16,7 +17,6 @@ from retrace.mapping.networks import part_file
 from retrace.mapping.ppo import train_goals
 from retrace.mapping.recipes import AdaptRecipe, Pretraining
 from retrace.mapping.supervised import fit_estimator
-from retrace.mapping.weights import save_weights
 
 RANDOMISED = "domain_randomisation"
 # Where it is scored has no bearing on pre-training, and these three settings of fitting have.
@@ -51,7 +51,7 @@ def pretrain(recipe: AdaptRecipe, folder: Path, crew: Crew) -> None:
             if part == RANDOMISED:
                 _randomise(recipe, venues, folder, crew, session).save(path)
             else:
-                save_weights(path, Header(), arrays_of(train(part, session)))
+                save_arrays(path, Header(), arrays_of(train(part, session)))
 
 
 def _randomise(

@@ -1,7 +1,5 @@
 """What a robot records of a drive. The truth about it is another thing, in another file."""
 
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from retrace.errors import RetraceError, describe
-from retrace.files import Header, atomic_path
+from retrace.files import Header, atomic_path, reading
 from retrace.geometry import Array
 
 Kept = TypeVar("Kept")
@@ -47,14 +44,9 @@ def save_all(path: Path, items: Sequence[Any]) -> None:
 
 
 def load_all(path: Path, kind: type[Kept]) -> list[Kept]:
-    try:
-        with np.load(path) as arrays:
-            Header.parse(str(arrays["header"]), path)
-            return [kind(**fields) for fields in _by_item(arrays)]
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise RetraceError(
-            f"cannot read {path} ({describe(error)}); delete it, and run the command again"
-        ) from None
+    with reading(path, "delete it, and run the command again"), np.load(path) as arrays:
+        Header.parse(str(arrays["header"]), path)
+        return [kind(**fields) for fields in _by_item(arrays)]
 
 
 def _by_item(arrays: Mapping[str, Array]) -> list[dict[str, Any]]:

@@ -1,29 +1,20 @@
-"""Named arrays in a safetensors file, with a versioned header. Loading one runs no code."""
+"""The weights of a network or a corrector, by name."""
 
-import safetensors.numpy
+import numpy as np
 
-from retrace.errors import RetraceError, describe
-from retrace.files import H, Header, PathLike, atomic_path
+from retrace.arrays import load_arrays
+from retrace.errors import RetraceError
+from retrace.files import H, PathLike
 from retrace.geometry import Array
 
 Weights = dict[str, Array]
 
 
-def save_weights(path: PathLike, header: Header, weights: Weights) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(weights, {"header": header.model_dump_json()}))
-
-
 def load_weights(path: PathLike, kind: type[H]) -> tuple[H, Weights]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            text, names = (file.metadata() or {})["header"], file.keys()
-            weights = {name: file.get_tensor(name) for name in names}
-    except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise RetraceError(
-            f"cannot read {path} ({describe(error)}); give a file that `retrace adapt` wrote"
-        ) from None
-    return kind.parse(text, path), weights
+    header, weights = load_arrays(path, kind, "give a file that `retrace adapt` wrote")
+    if not all(np.isfinite(value).all() for value in weights.values()):
+        raise RetraceError(f"{path} holds no sound weights; run `retrace adapt` again")
+    return header, weights
 
 
 def under(prefix: str, weights: Weights) -> Weights:

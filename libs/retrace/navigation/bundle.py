@@ -6,14 +6,15 @@ The papers' models keep their frozen parts in the bundle too, under the `terms` 
 """
 
 import hashlib
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from retrace.errors import RetraceError, describe
-from retrace.files import Header, PathLike, Record, atomic_path, refuse_full_folder
+from retrace.files import FileName, Header, PathLike, Record, atomic_path, refuse_full_folder
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 MANIFEST_FILE = "bundle.json"
@@ -22,9 +23,10 @@ ENCODER_FILE = "encoder.safetensors"
 PLACES_FILE = "places.safetensors"
 ENCODER_DIR_VARIABLE = "RETRACE_ENCODER_DIR"
 MAX_FILE_BYTES = 2**30
+MAX_STATE_VALUES = 2**24
 
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Side = Annotated[int, Field(ge=1, le=4096)]
 PolicyInput = Literal["tokens", "keyframe_tokens", "hfov_rad", "poses", "features"]
 
 
@@ -40,7 +42,7 @@ class Subgoals(Record):
 
     node_gap_s: float = Field(gt=0)
     # Of `places.onnx`. Without it, the policy's own temporal distances choose.
-    places_px: tuple[PositiveInt, PositiveInt] | None = None
+    places_px: tuple[Side, Side] | None = None
     controller: Literal["arc", "bearing"] = "arc"  # The second is that of FAINT's authors.
 
 
@@ -50,15 +52,22 @@ class Manifest(Header):
     subgoals: Subgoals | None = None
     design: dict[str, str | int | float] = Field(default_factory=dict)
     terms: str = ""  # What the licences of others' weights in the bundle demand.
-    picture_px: tuple[PositiveInt, PositiveInt]  # Width and height of the encoder's input.
-    token_grid: tuple[PositiveInt, PositiveInt]  # Columns and rows.
-    window_m: Annotated[tuple[float, ...], Field(min_length=1)]  # Keyframes, by arc from the robot.
+    picture_px: tuple[Side, Side]  # Width and height of the encoder's input.
+    token_grid: tuple[Side, Side]  # Columns and rows.
+    # Keyframes, by arc from the robot.
+    window_m: Annotated[tuple[float, ...], Field(min_length=1, max_length=64)]
     policy_inputs: tuple[PolicyInput, ...]
     # Memory: each starts as zeros of this shape, and is replaced by the output `next_NAME`.
     policy_state: dict[str, tuple[NonNegativeInt, ...]] = Field(default_factory=dict)
     # By graph, the weights that it is given at load.
     initialisers: dict[FileName, tuple[str, ...]] = Field(default_factory=dict)
     sha256: dict[FileName, Sha256] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _state_fits_in_memory(self) -> "Manifest":
+        if any(math.prod(shape) > MAX_STATE_VALUES for shape in self.policy_state.values()):
+            raise ValueError(f"a policy_state has over {MAX_STATE_VALUES:,} values")
+        return self
 
 
 class Bundle:
@@ -77,7 +86,9 @@ class Bundle:
         return listed | {MANIFEST_FILE: self._manifest_bytes}
 
     def read(self, name: str) -> bytes:
-        return _read(self.folder / name, self.manifest.sha256.get(name, "unlisted"))
+        if name not in self.manifest.sha256:
+            raise RetraceError(f"{self.folder / MANIFEST_FILE} lists no {name}; export it again")
+        return _read(self.folder / name, self.manifest.sha256[name])
 
     def encoder_weights(self) -> bytes:
         """From the bundle, or else a folder that the user names, or else the hub."""

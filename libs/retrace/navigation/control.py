@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from retrace.errors import RetraceError
-from retrace.files import PathLike, Record, read_toml
+from retrace.files import PathLike, Record, read_toml, reading
 from retrace.geometry import Array
 
 # A policy gives the next five poses of a robot that cruises at 0.3 m/s.
@@ -20,7 +20,7 @@ Twist = tuple[float, float]  # (speed_m_s, yaw_rate_rad_s).
 STILL = (0.0, 0.0)
 
 
-class RobotProfile(Record, strict=True):  # Or `true` would pass for 1 m/s.
+class RobotProfile(Record):
     radius_m: float = Field(default=0.18, gt=0, le=1)
     max_speed_m_s: float = Field(default=0.3, gt=0, le=3)
     max_yaw_rate_rad_s: float = Field(default=0.9, gt=0, le=6)
@@ -67,7 +67,8 @@ def robot_profile(robot: PathLike | RobotProfile) -> RobotProfile:
     # Another robot's size or speed is no safe default.
     if missing := [name for name in ("radius_m", "max_speed_m_s") if name not in values]:
         raise RetraceError(f"the robot profile {robot} must set {' and '.join(missing)}")
-    return RobotProfile(**values)
+    with reading(robot, "mend that line"):
+        return RobotProfile(**values)
 
 
 def _within(pair: Array, limits: Twist) -> Array:

@@ -26,10 +26,20 @@ def add(store: Store, files: Mapping[str, bytes], recipe: dict[str, Any]) -> str
     return identity
 
 
+def versions(store: Store) -> list[Version]:
+    """Oldest first."""
+    found = (_version(store, identity) for identity in store.names("adaptations"))
+    return sorted(filter(None, found), key=lambda version: version.created_s)
+
+
 def files(store: Store, identity: str) -> Iterator[tuple[str, bytes]]:
-    folder = f"adaptations/{checked_name(identity, 'result')}"
-    if not store.exists(key := f"{folder}/version"):
-        raise NotFoundError(f"the registry has no adaptation {identity!r}; see `retrace runs list`")
-    return (
-        (name, store.get(f"{folder}/{name}")) for name in Version.parse(store.get(key), key).files
-    )
+    if not (version := _version(store, checked_name(identity, "result"))):
+        raise NotFoundError(
+            f"the registry has no adaptation {identity!r}; see `retrace models list`"
+        )
+    return ((name, store.get(f"adaptations/{identity}/{name}")) for name in version.files)
+
+
+def _version(store: Store, identity: str) -> Version | None:
+    key = f"adaptations/{identity}/version"
+    return Version.stored(store, key, identity) if store.exists(key) else None

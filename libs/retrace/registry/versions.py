@@ -8,24 +8,26 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import Field
 from scipy.stats import binomtest
 
 from retrace.errors import NotFoundError, RetraceError, StateError
-from retrace.files import Header, Share, checked_name
+from retrace.files import FileName, Header, Share, checked_name
 from retrace.navigation.bundle import Bundle
 from retrace.registry.store import Store
 
 BEST = "best"
 TAG_HISTORY = 100
+ID_PATTERN = "^[0-9a-f]{16}$"
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
 
 
 class Score(Header):
     """Camera-only figures on validation worlds."""
 
-    routes: PositiveInt
+    routes: int = Field(gt=0, lt=2**31)
     success: Share = 0.0
     spl: Share = 0.0
     collision: Share = 0.0
@@ -41,15 +43,21 @@ class Score(Header):
 
 
 class Version(Header):
-    id: str
-    files: tuple[str, ...]
+    id: Id
+    files: tuple[FileName, ...] = Field(min_length=1)
     recipe: dict[str, Any]
     parent: str
-    created_s: float  # Unix time.
+    created_s: float = Field(ge=0, lt=2**33)  # Unix time.
+
+    @classmethod
+    def stored(cls, store: Store, key: str, identity: str) -> "Version":
+        if (version := cls.parse(store.get(key), key)).id != identity:
+            raise RetraceError(f"{key} is damaged, as it describes {version.id}; restore it")
+        return version
 
 
 class _Tag(Header):
-    history: tuple[str, ...]  # The last is where it points now.
+    history: tuple[Id, ...] = Field(min_length=1)  # The last is where it points now.
 
 
 class Registry:
@@ -75,10 +83,12 @@ class Registry:
     def get(self, model: str) -> Version:
         """By id or by tag."""
         history = self._history(checked_name(model, "model"))
-        key = f"versions/{history[-1] if history else model}"
-        if not self._store.exists(key):
-            raise NotFoundError(f"the registry has no model {model!r}; see `retrace models list`")
-        return Version.parse(self._store.get(key), key)
+        identity = history[-1] if history else model
+        if self._store.exists(key := f"versions/{identity}"):
+            return Version.stored(self._store, key, identity)
+        if history:
+            raise RetraceError(f"tags/{model} points at {identity}, which is gone; move the tag")
+        raise NotFoundError(f"the registry has no model {model!r}; see `retrace models list`")
 
     def versions(self) -> list[Version]:
         return sorted(map(self.get, self._store.names("versions")), key=lambda v: v.created_s)
@@ -105,7 +115,7 @@ class Registry:
         return {tag: self._history(tag)[-1] for tag in self._store.names("tags")}
 
     def set_tag(self, tag: str, model: str) -> Version:
-        if re.fullmatch("[0-9a-f]{16}", checked_name(tag, "tag")):
+        if re.fullmatch(ID_PATTERN, checked_name(tag, "tag")):
             raise RetraceError(f"the tag {tag} would hide a version's id; choose a word")
         with self._lock:
             version = self.get(model)

@@ -5,6 +5,7 @@ it lies a small JSON file that says how the run ended.
 """
 
 import base64
+import io
 import itertools
 import json
 import logging
@@ -18,13 +19,15 @@ from typing import Any, BinaryIO
 
 from mcap.records import Channel, Header, Message, Metadata
 from mcap.stream_reader import StreamReader
-from mcap.writer import CompressionType, Writer
+from mcap.writer import MCAP0_MAGIC, CompressionType, Writer
+from pydantic import Field
 
 from retrace import files
 from retrace.errors import RetraceError, describe
 from retrace.geometry import Array
 from retrace.navigation.control import RobotProfile, Twist
-from retrace.navigation.navigator import Step
+from retrace.navigation.navigator import State, Step
+from retrace.routes import pictures
 
 LIBRARY = "retrace"
 PARTS = 4  # A run is cut into files of this share of the budget, so that the oldest can go.
@@ -79,6 +82,20 @@ class Drive(files.Header):
     part: int = 0
     state: str = "interrupted"
     reason: str = "the program was killed or the power failed, or the run is still under way"
+
+
+class _LoggedStep(files.Record):
+    state: State
+    reason: str
+    taught_frame: int | None = Field(default=None, ge=0, lt=2**53)
+    confidence: float
+    speed_m_s: float
+    yaw_rate_rad_s: float
+    time_s: float
+    age_s: float
+    tick_s: float
+    missed: bool
+    stage: str = ""
 
 
 class DriveLog:
@@ -152,7 +169,9 @@ class DriveLog:
         files.write_text(self.path.with_suffix(".json"), self._drive.model_dump_json())
         self._file = self.path.open("xb")
         # Small chunks, as a kill loses the one being filled.
-        self._writer = Writer(self._file, chunk_size=2**17, compression=CompressionType.NONE)
+        self._writer = Writer(
+            self._file, chunk_size=2**17, compression=CompressionType.NONE, enable_data_crcs=True
+        )
         self._writer.start(library=LIBRARY)
         self._writer.add_metadata(LIBRARY, {"drive": self._drive.model_dump_json()})
         self._channels = {}
@@ -186,8 +205,8 @@ def list_drives(folder: Path) -> list[tuple[Path, Drive]]:
     for log in _logs(folder):
         note = log.with_suffix(".json")
         try:
-            drives.append((log, Drive.parse(note.read_bytes(), note)))
-        except (OSError, RetraceError) as error:
+            drives.append((log, Drive.read(note)))
+        except RetraceError as error:
             logging.getLogger("retrace").warning("Passing over %s: %s", log, describe(error))
     return drives
 
@@ -195,34 +214,46 @@ def list_drives(folder: Path) -> list[tuple[Path, Drive]]:
 def is_drive_log(path: object) -> bool:
     if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
         return False
-    with suppress(Exception), open(path, "rb") as file:  # Whatever else it is, others will say.
+    with suppress(Exception), _Log(path) as file:  # Whatever else it is, others will say.
         header = next(StreamReader(file, record_size_limit=MAX_RECORD_BYTES).records)
         return isinstance(header, Header) and header.library == LIBRARY
     return False
 
 
 def read_log(path: Path) -> Iterator[tuple[str, Any]]:
-    """(topic, values) in the order written, and ("drive", Drive) at each end.
-
-    A log that a kill cut short is read up to the cut.
-    """
+    """In order: ("camera", a picture), ("step", its values), and ("drive", Drive) at each end."""
     topics = {}
-    with path.open("rb") as file:
-        try:
-            for record in StreamReader(file, False, False, True, MAX_RECORD_BYTES).records:
-                if isinstance(record, Channel):
-                    topics[record.id] = record.topic.lstrip("/")
-                elif isinstance(record, Metadata) and record.name == LIBRARY:
-                    yield "drive", Drive.parse(record.metadata["drive"], path)
-                elif isinstance(record, Message):
-                    yield topics[record.channel_id], json.loads(record.data)
-        except RetraceError:
+    with files.reading(path, "it is damaged, so copy it again"), _Log(path) as file:
+        for record in _records(file):
+            if isinstance(record, Channel):
+                topics[record.id] = record.topic
+            elif isinstance(record, Metadata) and record.name == LIBRARY:
+                yield "drive", Drive.parse(record.metadata["drive"], path)
+            elif isinstance(record, Message) and topics[record.channel_id] == "/camera":
+                yield "camera", pictures.decode(base64.b64decode(json.loads(record.data)["data"]))
+            elif isinstance(record, Message) and topics[record.channel_id] == "/step":
+                yield "step", _LoggedStep(**json.loads(record.data)).model_dump()
+
+
+class _Log(io.BufferedReader):
+    """A damaged length would otherwise ask for gigabytes."""
+
+    def __init__(self, path: files.PathLike) -> None:
+        super().__init__(io.FileIO(path))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, MAX_RECORD_BYTES))
+
+
+def _records(file: BinaryIO) -> Iterator[object]:
+    """A log that a kill cut short is read up to the cut."""
+    try:
+        yield from StreamReader(file, False, False, True, MAX_RECORD_BYTES).records
+    except Exception:  # The reader passes on whatever damage trips.
+        stopped_early = file.read(1)
+        file.seek(-len(MCAP0_MAGIC), os.SEEK_END)
+        if stopped_early or file.read() == MCAP0_MAGIC:  # Only a whole log ends so.
             raise
-        except Exception as error:  # The reader passes on whatever damage trips.
-            if file.read(1):
-                raise RetraceError(
-                    f"{path} is damaged ({describe(error)}); copy it again"
-                ) from None
 
 
 def _logs(folder: Path) -> list[Path]:

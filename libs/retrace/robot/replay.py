@@ -1,6 +1,5 @@
 """Running a navigator over a recording, open loop: what would it have said at each frame?"""
 
-import base64
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,6 @@ from retrace.errors import RetraceError
 from retrace.geometry import Array
 from retrace.navigation.navigator import Navigator, Step
 from retrace.robot.drives import Drive, is_drive_log, read_log
-from retrace.routes import pictures
 from retrace.routes.recordings import Source, open_recording
 from retrace.routes.route import Route
 
@@ -67,7 +65,7 @@ class Replay:
             if kind == "drive":
                 self.drive = values
             elif kind == "camera":
-                rgb = pictures.decode(base64.b64decode(values["data"]))
+                rgb = values
             elif kind == "step":
                 yield None if values["missed"] else rgb, values["time_s"], values
 

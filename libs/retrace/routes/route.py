@@ -201,4 +201,5 @@ def _read(file: zipfile.ZipFile, name: str) -> bytes:
     # JPEGs hardly deflate, so the second limit stops only a file that was built to swell.
     if entry.file_size > min(MAX_ENTRY_BYTES, 100 * entry.compress_size):
         raise ValueError(f"{name} unpacks to {entry.file_size:,} bytes")
-    return file.read(entry)
+    with file.open(entry) as stream:  # With no size, it would trust the packed one.
+        return stream.read(entry.file_size + 1)

@@ -60,6 +60,7 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
         notes.append("pictures of half the width and height")
     elif values["encoder"] == "dinov2-small" and base.encoder_blocks:  # To keep the token count.
         values |= {side: max(32, values[side] * 14 // 16) for side in ("width_px", "height_px")}
+        notes.append("pictures of {width_px}x{height_px}, for as many tokens".format(**values))
 
     tenth = max(1, round(base.worlds / 10))
     if arm.data in ("full", "tenth"):
@@ -68,7 +69,12 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
         worlds, each = tenth * base.rounds, base.episodes
         drives = out.resolve() / "drives" / f"{worlds}x{each}-seed-{base.seed}"
         record_drives(
-            drives, worlds=worlds, drives_per_world=each, seed=base.seed, progress=progress
+            drives,
+            worlds=worlds,
+            drives_per_world=each,
+            seed=base.seed,
+            workers=base.workers,
+            progress=progress,
         )
         values["drives"] = (str(drives),)
         notes.append("recorded simulated drives, not real ones, with goals at most 0.75 m ahead")

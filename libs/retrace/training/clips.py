@@ -11,7 +11,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from retrace.errors import RetraceError
 from retrace.geometry import Array
 from retrace.models.subgoal import FAR_STEPS, FRAMES, STEP_M
 from retrace.navigation.model import Model
@@ -60,8 +59,6 @@ class Clips:
                 budget_bytes -= tokens.nbytes
             if budget_bytes <= 0:
                 break
-        if not parts:
-            raise RetraceError("no route was found in any world; raise --worlds")
         self._samples = {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
 
     def draw(self, rng: np.random.Generator, size: int) -> "ClipBatch":

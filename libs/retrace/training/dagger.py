@@ -6,6 +6,7 @@ Every stage is skipped if its result is on disk, so running the same command aga
 import functools
 import math
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
@@ -23,17 +24,17 @@ from retrace.navigation.bundle import Bundle
 from retrace.navigation.model import Model
 from retrace.sim.seeds import world_seed
 from retrace.sim.sites import Site
-from retrace.training.clips import Clips
+from retrace.training.clips import ClipBatch, Clips
 from retrace.training.collect import Task
 from retrace.training.host import Host, LocalHost
 from retrace.training.learner import Learner
 from retrace.training.log import Progress, Round, RunLog
-from retrace.training.pool import Pool
+from retrace.training.pool import Batch, Pool
 from retrace.training.recipes import Recipe
-from retrace.training.recorded import checked_drives, pack, plan_packing
+from retrace.training.recorded import Drive, checked_drives, pack, plan_packing
 from retrace.training.run import RunFolder
 from retrace.training.shards import TokenCache, count_samples
-from retrace.workers import run_jobs
+from retrace.workers import ahead, run_jobs
 
 LEG_STEPS = 1000  # A leg draws from one pool of shards, and ends with a checkpoint.
 WARM_UP_STEPS = 50
@@ -69,15 +70,12 @@ class _Run:
     def __init__(self, recipe: Recipe, folder: RunFolder, learner: Learner, host: Host) -> None:
         self._recipe, self._folder, self._learner, self._host = recipe, folder, learner, host
         self._cache = TokenCache(folder.tokens, int(recipe.cache_gb * 1e9))
-        self._log = RunLog(recipe=recipe)
-        if saved := folder.load():
-            self._log = saved[0]
-            learner.restore(saved[1])
+        self._log = folder.load(learner.restore) or RunLog(recipe=recipe)
         self._began_s = time.monotonic() - self._log.seconds
         self._round = len(self._log.rounds)
         self._samples = functools.cache(count_samples)
 
-    def finish(self, sites: list[Site], drives: list[Path]) -> Trained:
+    def finish(self, sites: list[Site], drives: list[Drive]) -> Trained:
         group, recipe = self._learner.group, self._recipe
         group.wait()  # All have read the checkpoint before the leader writes another.
         recorded = self._pack(drives) if self._round < recipe.rounds else []
@@ -87,6 +85,8 @@ class _Run:
                 self._collect(tasks)
             group.wait()
             simulated = [task.shard for task in tasks]
+            if not any(map(self._samples, simulated or recorded)):
+                raise RetraceError("no route was found in any world; raise --worlds")
             samples = sum(map(self._samples, simulated + recorded))
             self._learn(simulated, recorded, math.ceil(recipe.epochs * samples / recipe.batch))
             self._round += 1
@@ -98,7 +98,7 @@ class _Run:
         group.wait()
         return Trained(self._folder.final_model, self._log)
 
-    def _pack(self, drives: list[Path]) -> list[Path]:
+    def _pack(self, drives: list[Drive]) -> list[Path]:
         """The shards of recorded drives. The leader makes them, and the others then find them."""
         recipe, group = self._recipe, self._learner.group
         if not group.leads:
@@ -157,22 +157,29 @@ class _Run:
             pass
 
     def _learn(self, simulated: list[Path], recorded: list[Path], steps: int) -> None:
-        recipe, model = self._recipe, Model(self._folder.model(self._round))
-        if not steps:
-            raise RetraceError("no route was found in any world; raise --worlds")
+        model = Model(self._folder.model(self._round))
         while (first := self._log.step) < steps:
-            # Seeded by its place in the run, so a resumed leg draws the very same batches.
-            rng = np.random.default_rng([recipe.seed, self._round, first, 3])
-            pools = self._pools({False: simulated, True: recorded}, model, rng)
-            leg, losses = range(first, min(first + LEG_STEPS, steps)), []
-            for step in leg:
-                of_drives = len(pools) > 1 and rng.random() < recipe.drives_share
-                batch = pools[of_drives].draw(rng, recipe.batch)
-                losses.append(self._learner.step(batch, _rate(recipe, self._round, step, steps)))
-                loss = float(np.mean(losses[-100:]))
-                self._report(self._round, "training", step + 1, steps, loss)
-            del pools, batch  # Before the next are loaded.
-            self._save(step=leg.stop, loss=loss)
+            leg = range(first, min(first + LEG_STEPS, steps))
+            batches = self._batches({False: simulated, True: recorded}, model, leg)
+            rates = (_rate(self._recipe, self._round, step, steps) for step in leg)
+            recent = deque[float](maxlen=100)
+            for done, loss in enumerate(self._learner.steps(batches, rates), first + 1):
+                recent.append(loss)
+                self._report(self._round, "training", done, steps, float(np.mean(recent)))
+            self._save(step=leg.stop, loss=float(np.mean(recent)))
+
+    def _batches(
+        self, shards: dict[bool, list[Path]], model: Model, leg: range
+    ) -> Iterator[Batch | ClipBatch]:
+        # Seeded by its place in the run, so a resumed leg draws the very same batches.
+        rng = np.random.default_rng([self._recipe.seed, self._round, leg.start, 3])
+        pools = self._pools(shards, model, rng)
+
+        def draw(_step: int) -> Batch | ClipBatch:
+            of_drives = len(pools) > 1 and rng.random() < self._recipe.drives_share
+            return pools[of_drives].draw(rng, self._recipe.batch)
+
+        yield from ahead(draw, leg)
 
     def _pools(
         self, shards: dict[bool, list[Path]], model: Model, rng: np.random.Generator

@@ -33,11 +33,12 @@ class Group:
         if self.size > 1:
             distributed.barrier(self._waiting_room)
 
-    def mean(self, value: Tensor) -> float:
-        total = value.detach().clone()
+    def means(self, values: list[Tensor]) -> list[float]:
+        """Each over the processes. This waits for the device."""
+        totals = torch.stack(values)
         if self.size > 1:
-            distributed.all_reduce(total)
-        return total.item() / self.size
+            distributed.all_reduce(totals)
+        return [total / self.size for total in totals.tolist()]
 
     def close(self) -> None:
         if self.size > 1:

@@ -1,5 +1,8 @@
 """The network with its optimisers: one step at a time, and all that a resumed run needs."""
 
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -7,6 +10,7 @@ from torch import Tensor, nn
 
 from retrace.errors import RetraceError
 from retrace.files import PathLike
+from retrace.geometry import Array
 from retrace.models.design import Design
 from retrace.models.export import load_network
 from retrace.models.matcher import Network
@@ -17,8 +21,11 @@ from retrace.training.losses import losses, subgoal_losses
 from retrace.training.muon import Muon
 from retrace.training.pool import Batch
 from retrace.training.recipes import Recipe
+from retrace.workers import ahead, core_count
 
 WEIGHT_DECAY = 0.1
+GPU_STEPS = 20  # Between readings of the loss, at each of which a GPU runs out of work.
+GPU_LOADERS = 8  # Threads, at most. Decoding and jittering pictures is most of their work.
 NOT_MATRICES = ("readout", "position_bias", "from_rays", "from_likeness", "output_projection")
 
 
@@ -51,6 +58,7 @@ class Learner:
         self.network = _network(recipe.design, init).train()
         self.is_matcher = isinstance(self.network, Network)
         self.group = Group(self._device)
+        self._gpu = torch.cuda.current_device() if self._device == "cuda" else None
         self.network.to(self._device)
         self._objective = self.group.synchronised(_Objective(self.network))
         matrices: list[Tensor] = []
@@ -64,23 +72,53 @@ class Learner:
             torch.optim.AdamW(others, betas=(0.9, 0.99 if matrices else 0.999), fused=True),
         ]
 
+    def steps(
+        self, batches: Iterable[Batch | ClipBatch], learning_rates: Iterable[float]
+    ) -> Iterator[float]:
+        """Learn from each batch while the next are loaded, and yield each loss.
+
+        Every process is given the same whole batches, and learns from its share of each.
+        """
+        threads, unread = 1, 1
+        if self._gpu is not None:
+            threads, unread = min(GPU_LOADERS, max(1, core_count() // self.group.size)), GPU_STEPS
+        pending = map(self._step, ahead(self._load, batches, threads), learning_rates)
+        while some := list(itertools.islice(pending, unread)):
+            if not all(map(math.isfinite, read := self.group.means(some))):
+                raise RetraceError("training diverged; start again with a lower --learning-rate")
+            yield from read
+
     def step(self, batch: Batch | ClipBatch, learning_rate: float) -> float:
-        """Every process is given the same whole batch, and learns from its share of it."""
-        group, parts, loss = self.group, self._parts(batch), torch.zeros((), device=self._device)
+        (loss,) = self.steps([batch], [learning_rate])
+        return loss
+
+    def _load(self, batch: Batch | ClipBatch) -> list[dict[str, Tensor]]:
+        """This process's share, in the parts that it is taken in."""
+        group, parts = self.group, self._parts(batch)
+        shares = (batch.share(group.rank * parts + i, group.size * parts) for i in range(parts))
+        return [{name: self._tensor(array) for name, array in each.items()} for each in shares]
+
+    def _tensor(self, array: Array) -> Tensor:
+        if self._gpu is None:
+            return torch.from_numpy(array)
+        with torch.cuda.device(self._gpu):  # A new thread would take the first GPU.
+            return torch.from_numpy(array).contiguous().pin_memory()
+
+    def _step(self, parts: list[dict[str, Tensor]], learning_rate: float) -> Tensor:
+        """The loss, or NaN if the gradient is not finite. Nothing here waits for the device."""
+        loss = torch.zeros((), device=self._device)
         self.network.zero_grad()
-        for part in range(parts):
-            share = batch.share(group.rank * parts + part, group.size * parts)
-            tensors = {name: torch.from_numpy(a).to(self._device) for name, a in share.items()}
+        for part in parts:
+            tensors = {name: t.to(self._device, non_blocking=True) for name, t in part.items()}
             with torch.autocast(self._device, torch.bfloat16, self._dtype == torch.bfloat16):
-                term = self._objective(tensors) / parts
+                term = self._objective(tensors) / len(parts)
             term.backward()
             loss += term.detach()
-        if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
-            raise RetraceError("training diverged; start again with a lower --learning-rate")
+        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
         for optimiser in self._optimisers:
             optimiser.param_groups[0]["lr"] = learning_rate
             optimiser.step()
-        return self.group.mean(loss)
+        return loss.masked_fill(~norm.isfinite(), math.nan)
 
     def _parts(self, batch: Batch | ClipBatch) -> int:
         """A CPU takes a large batch a run at a time, as that stays in its cache."""
@@ -103,7 +141,8 @@ class Learner:
     def restore(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(saved)
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": saved["state"]})
+            _check_state(optimiser)
         torch.set_rng_state(state["cpu_random"])
         if self._device == "cuda" and state["cuda_random"] is not None:
             torch.cuda.set_rng_state(state["cuda_random"])
@@ -119,6 +158,14 @@ def _network(design: Design, init: PathLike | None) -> Network | SubgoalPolicy:
             "change it, or start afresh with --init ''"
         )
     return network
+
+
+def _check_state(optimiser: torch.optim.Optimizer) -> None:
+    """A fused step does not look, and would write past the end of a short tensor."""
+    names = {name for kept in optimiser.state.values() for name in kept}
+    for weight, kept in optimiser.state.items():
+        if any(kept[name].shape != (() if name == "step" else weight.shape) for name in names):
+            raise ValueError("the optimiser's state is of another network")
 
 
 def _is_matrix(name: str, weight: Tensor) -> bool:

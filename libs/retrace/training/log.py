@@ -1,29 +1,51 @@
 """What a run has done and is doing. It needs no torch, so a service or a client can read it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, PositiveInt
 
 from retrace.bars import Bars
-from retrace.files import Header, Record, atomic_path
+from retrace.files import Header, Record, Share, atomic_path
 from retrace.training.recipes import Recipe
 
 LOG_FILE, REMOTE_NAME_FILE = "run.json", "remote-run"  # In a run's folder.
 UNITS = {"reading": "shard", "collecting": "world", "training": "step", "validating": "route"}
 
 
+class _Figures(BaseModel, strict=True):
+    """Those that tables and curves show."""
+
+    routes: PositiveInt
+    success: Share
+    false_arrival: Share
+    spl: Share
+    intervals: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]]
+
+
+def _checked(summary: dict[str, Any]) -> dict[str, Any]:
+    if summary and "success" not in _Figures(**summary).intervals:
+        raise ValueError("success has no interval")
+    return summary
+
+
+# As `retrace eval` gives it; empty where no route was driven.
+Summary = Annotated[dict[str, Any], AfterValidator(_checked)]
+
+
 class Round(Record):
-    student_share: float
-    samples: int  # Labelled frames so far, in all rounds.
+    student_share: Share
+    samples: NonNegativeInt  # Labelled frames so far, in all rounds.
     loss: float
-    validation: dict[str, Any]  # As `retrace eval` gives it; empty with no validation routes.
+    validation: Summary
 
 
 class RunLog(Header):
     recipe: Recipe
     rounds: tuple[Round, ...] = ()  # Those that are finished.
-    step: int = 0  # In the round under way.
+    step: NonNegativeInt = 0  # In the round under way.
     loss: float = 0.0
-    seconds: float = 0.0
+    seconds: float = Field(default=0.0, ge=0)
 
     def draw_curve(self, path: Path) -> None:
         """Success by round."""

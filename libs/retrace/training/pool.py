@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retrace.errors import RetraceError
 from retrace.geometry import Array, relative
 from retrace.models.encoder import COLUMNS, ROWS, WIDTH
 from retrace.models.matcher import TOKENS, WINDOW_M
@@ -65,8 +64,6 @@ class Pool:
                     for name, value in rows.items():
                         columns.setdefault(name, []).append(value)
                 routes += 1
-        if not routes:
-            raise RetraceError("no route was found in any world; raise --worlds")
         self._frames = {name: np.concatenate(parts) for name, parts in columns.items()}
         self._live = np.flatnonzero(self._frames["is_live"])
         self._taught = np.flatnonzero(~self._frames["is_live"])
@@ -80,9 +77,8 @@ class Pool:
         error_m = rng.normal(0, rng.choice([0.08, 0.25], (size, 1), p=[0.75, 0.25]))
         window_m = error_m + np.exp(rng.normal(0, 0.2, (size, 1))) * WINDOW_M
         further_m = rng.normal(0, (1.2, 5.0), (size, 2))
-        keyframes = window(
-            self._taught_arcs_m, frames["arcs_m"][live], np.hstack([window_m, further_m])
-        )
+        wanted_m = frames["arcs_m"][live, None] + np.hstack([window_m, further_m])
+        keyframes = window(self._taught_arcs_m, 0.0, wanted_m)
         # The last is often from another route: of the same world, stored alongside, or of any.
         reach = rng.choice([0, 150, len(self._taught)], size, p=[0.25, 0.4, 0.35])
         keyframes[:, -1] = (keyframes[:, -1] + rng.integers(-reach, reach + 1)) % len(self._taught)

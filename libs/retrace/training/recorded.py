@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from retrace.errors import RetraceError
-from retrace.files import atomic_path, digest
+from retrace.files import atomic_path, digest, stamps
 from retrace.geometry import Array
 from retrace.models.subgoal import FRAMES, STEP_M
 from retrace.navigation.model import MAX_VIEW_HFOV_DEG, SECTORS
@@ -32,6 +32,7 @@ DRIVES_PER_SHARD = 8
 STORED_WIDTH_PX = 320
 APART_M = 1e4  # Each drive has its own frame, so they are put too far apart to seem to meet.
 LEAST_ARC_M = 0.5
+Drive = Trajectory | Path  # The second is a bag.
 
 
 @dataclass(frozen=True)
@@ -42,38 +43,34 @@ class Packing:
     shard: Path
 
 
-def checked_drives(recipe: Recipe, for_matcher: bool) -> list[Path]:
+def checked_drives(recipe: Recipe, for_matcher: bool) -> list[Drive]:
     """The recipe's drives, once it is known that they are there and say all that is needed."""
-    for path in (paths := [Path(name) for name in recipe.drives]):
+    drives: list[Drive] = []
+    for path in map(Path, recipe.drives):
         if is_bag(path):
             lenses = [open_reel(path).hfov_deg]
+            drives.append(path)
         elif not (trajectories := find_trajectories([path])):
             raise RetraceError(f"{path} lists no drives to train on; see `retrace datasets check`")
         elif fault := next(check(trajectories, decode=False), None):
             raise fault.error()
         else:
             lenses = [each.hfov_deg for each in trajectories]
+            drives += trajectories
         if for_matcher and None in lenses and not recipe.drives_hfov_deg:
             raise RetraceError(f"the lens of {path} is not known; give --drives-hfov-deg")
-    return paths
+    return drives
 
 
 def plan_packing(
-    drives: Sequence[Path], folder: RunFolder, hfov_deg: float, for_matcher: bool
+    drives: Sequence[Drive], folder: RunFolder, hfov_deg: float, for_matcher: bool
 ) -> list[Packing]:
     """Bags are converted on the way, into the run's folder."""
-    paths = []
-    for path in drives:
-        if is_bag(path):
-            # A bag that is recorded again under one name must not be taken for the first.
-            files = sorted(path.iterdir()) if path.is_dir() else [path]
-            name = digest([(f.resolve(), f.stat().st_size, f.stat().st_mtime_ns) for f in files])
-            if not (converted := folder.path / "drives" / name).exists():
-                with atomic_path(converted) as scratch:
-                    convert_bags([path], scratch)
-            path = converted
-        paths.append(path)
-    trajectories = find_trajectories(paths) if paths else []
+    trajectories = {
+        each.folder: each  # Once, however often it is named.
+        for drive in drives
+        for each in (_converted(drive, folder) if isinstance(drive, Path) else [drive])
+    }.values()
     # By lot, as training holds only some shards at a time; and by name, so that adding or removing
     # a drive leaves the other shards as they are.
     count = 2 ** (len(trajectories) // DRIVES_PER_SHARD).bit_length()
@@ -89,6 +86,15 @@ def plan_packing(
     return packings
 
 
+def _converted(bag: Path, folder: RunFolder) -> list[Trajectory]:
+    # A bag that is recorded again under one name must not be taken for the first.
+    name = digest(stamps(sorted(bag.iterdir()) if bag.is_dir() else [bag]))
+    if not (converted := folder.path / "drives" / name).exists():
+        with atomic_path(converted) as scratch:
+            convert_bags([bag], scratch)
+    return find_trajectories(converted)
+
+
 def pack(packing: Packing) -> Path:
     episodes = (_episode(each, packing, i) for i, each in enumerate(packing.trajectories))
     write_shard(packing.shard, 0, [episode for episode in episodes if episode])
@@ -96,7 +102,7 @@ def pack(packing: Packing) -> Path:
 
 
 def _episode(trajectory: Trajectory, packing: Packing, index: int) -> Episode | None:
-    poses, labels = trajectory.poses(), trajectory.labels()
+    labels = trajectory.labels(poses := trajectory.poses())
     if len(labels) < FRAMES:
         return None
     track = Track(poses := poses - (*poses[0, :2], 0) + (index * APART_M, 0, 0))

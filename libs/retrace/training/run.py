@@ -1,16 +1,16 @@
 """A run's folder: its log, its checkpoint, and where shards and models go."""
 
-import pickle
 import shutil
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from retrace.errors import LimitError, RetraceError, describe
-from retrace.files import atomic_path, write_text
+from retrace.errors import LimitError, RetraceError
+from retrace.files import atomic_path, reading, write_text
 from retrace.resuming import held, refuse_changed
 from retrace.training.log import LOG_FILE, REMOTE_NAME_FILE, RunLog
 from retrace.training.recipes import Recipe
@@ -40,7 +40,7 @@ class RunFolder:
         with held(self.path, self._log):
             if not self._log.is_file():
                 write_text(self._log, RunLog(recipe=recipe).model_dump_json(indent=2))
-            begun = RunLog.parse(self._log.read_bytes(), self._log).recipe
+            begun = RunLog.read(self._log).recipe
             refuse_changed(self.path, begun.lasting(), recipe.lasting())
             yield
 
@@ -61,13 +61,16 @@ class RunFolder:
             torch.save({"log": log.model_dump_json(), "learner": learner_state}, file)
         write_text(self._log, log.model_dump_json(indent=2))
 
-    def load(self) -> tuple[RunLog, dict[str, Any]] | None:
+    def load(self, restore: Callable[[dict[str, Any]], None]) -> RunLog | None:
+        """Give `restore` the learner's state, if there is a checkpoint."""
         if not self._checkpoint.exists():
             return None
-        try:
+        with reading(self._checkpoint, "it is damaged, so train into a new folder"):
+            with zipfile.ZipFile(
+                self._checkpoint
+            ) as file:  # torch writes checksums, and reads none.
+                if entry := file.testzip():
+                    raise ValueError(f"{entry} does not match its checksum")
             saved = torch.load(self._checkpoint, map_location="cpu", weights_only=True)
-            return RunLog.parse(saved["log"], self._checkpoint), saved["learner"]
-        except (OSError, RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
-            raise RetraceError(
-                f"{self._checkpoint} is damaged ({describe(error)}); train into a new folder"
-            ) from None
+            restore(saved["learner"])
+            return RunLog.parse(saved["log"], self._checkpoint)

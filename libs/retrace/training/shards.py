@@ -1,15 +1,16 @@
 """Shards: whole episodes in order, in one safetensors file. And the cache of their tokens."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
-from retrace.errors import RetraceError, describe
-from retrace.files import Header, atomic_path
+from retrace.arrays import checksum, load_arrays, save_arrays
+from retrace.files import Header, atomic_path, reading
 from retrace.geometry import Array
+from retrace.navigation.control import WAYPOINTS
 from retrace.navigation.model import SECTORS, Model
 from retrace.routes import pictures
 from retrace.sim.scene import Camera
@@ -49,6 +50,16 @@ class ShardHeader(Header):
 _DRIVES = ("taught", "repeat")
 _PER_FRAME = [field.name for field in fields(Footage)[2:]]
 _PER_STEP = [field.name for field in fields(Episode)[2:]]
+_ROW_SHAPES = {
+    **dict.fromkeys(("poses", "mounts"), (3,)),
+    **dict.fromkeys(("ranges_m", "is_new"), (SECTORS,)),
+    "waypoints": (WAYPOINTS, 3),
+    "commands": (2,),
+}
+_FLAGS = ("is_new", "by_student", "shoved")
+_FINITE = ("poses", "arcs_m", "mounts", "waypoints")
+_FIX = "delete it and resume the run"
+_TALLY_BYTES = 2**16
 
 
 def mount(camera: Camera) -> Array:
@@ -65,41 +76,47 @@ def write_shard(path: Path, world: int, episodes: Sequence[Episode]) -> None:
             arrays[f"{prefix}.jpegs"] = np.frombuffer(b"".join(footage.jpegs), np.uint8)
             arrays[f"{prefix}.jpeg_ends"] = np.cumsum([len(jpeg) for jpeg in footage.jpegs])
     cameras = tuple((episode.taught.camera, episode.repeat.camera) for episode in episodes)
-    header = ShardHeader(world=world, cameras=cameras).model_dump_json()
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(arrays, {"header": header}))
+    save_arrays(path, ShardHeader(world=world, cameras=cameras), arrays)
 
 
 def read_shard(path: Path, *, with_jpegs: bool = True) -> list[Episode]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = ShardHeader.parse(file.metadata()["header"], path)
+    header, arrays = load_arrays(path, ShardHeader, _FIX, skip=() if with_jpegs else (".jpegs",))
 
-            def footage(prefix: str, camera: Camera) -> Footage:
-                jpegs = []
-                if with_jpegs:
-                    data, ends = (file.get_tensor(f"{prefix}.{n}") for n in ("jpegs", "jpeg_ends"))
-                    jpegs = [part.tobytes() for part in np.split(data, ends[:-1])]
-                stored = _PER_FRAME if header.format_version > 1 else _PER_FRAME[:3]
-                arrays = [file.get_tensor(f"{prefix}.{name}") for name in stored]
-                if header.format_version == 1:
-                    unknown = np.full((len(arrays[0]), SECTORS), np.nan, np.float16)
-                    arrays += [np.tile(mount(camera), (len(unknown), 1)), unknown, unknown > 0]
-                return Footage(camera, jpegs, *arrays)
+    def rows(prefix: str, names: Sequence[str], count: int) -> list[Array]:
+        return [_checked(name, arrays.pop(f"{prefix}.{name}"), count) for name in names]
 
-            return [
-                Episode(
-                    footage(f"{index}.taught", taught),
-                    footage(f"{index}.repeat", repeat),
-                    *(file.get_tensor(f"{index}.{name}") for name in _PER_STEP),
-                )
-                for index, (taught, repeat) in enumerate(header.cameras)
-            ]
-    except (OSError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise RetraceError(
-            f"cannot read the shard {path} ({describe(error)}); delete it and resume the run"
-        ) from None
+    def footage(prefix: str, camera: Camera) -> Footage:
+        jpegs, count = [], len(ends := arrays.pop(f"{prefix}.jpeg_ends"))
+        if with_jpegs:
+            data = arrays.pop(f"{prefix}.jpegs")
+            if data.dtype != np.uint8 or data.shape != (ends[-1],) or (ends[1:] <= ends[:-1]).any():
+                raise ValueError("its pictures do not end where it says")
+            jpegs = [part.tobytes() for part in np.split(data, ends[:-1])]
+        if header.format_version > 1:
+            return Footage(camera, jpegs, *rows(prefix, _PER_FRAME, count))
+        unknown = np.full((count, SECTORS), np.nan, np.float16)
+        absent = [np.tile(mount(camera), (count, 1)), unknown, unknown > 0]
+        return Footage(camera, jpegs, *rows(prefix, _PER_FRAME[:3], count), *absent)
+
+    with reading(path, _FIX):
+        episodes = []
+        for index, cameras in enumerate(header.cameras):
+            taught, repeat = map(footage, (f"{index}.{drive}" for drive in _DRIVES), cameras)
+            steps = rows(str(index), _PER_STEP, len(repeat.poses))
+            episodes.append(Episode(taught, repeat, *steps))
+        if arrays:
+            raise ValueError(f"{min(arrays)} belongs to no episode")
+    return episodes
+
+
+def _checked(name: str, array: Array, count: int) -> Array:
+    row = array.shape[-2:] if name == "depths_m" else _ROW_SHAPES.get(name, ())
+    kind = "b" if name in _FLAGS else "f"
+    if not array.size or (array.shape, array.dtype.kind) != ((count, *row), kind):
+        raise ValueError(f"{name} is {array.dtype} of shape {array.shape}, for {count} frames")
+    if name in _FINITE and not np.isfinite(array).all():
+        raise ValueError(f"{name} is not finite")
+    return array
 
 
 def count_samples(shard: Path) -> int:
@@ -120,24 +137,47 @@ class TokenCache:
     budget_bytes: int
 
     def room_bytes(self) -> int:
-        return self.budget_bytes - sum(file.stat().st_size for file in self.folder.glob("*/*.npy"))
+        used = self._tally.stat().st_size if self._tally.exists() else 0
+        return self.budget_bytes - used * _TALLY_BYTES
+
+    def count(self, path: Path) -> None:
+        """Take a new file from the room. The tally is a length, so processes need no lock."""
+        with suppress(OSError), self._tally.open("ab") as tally:
+            tally.write(bytes(-(-path.stat().st_size // _TALLY_BYTES)))
 
     def put(self, shard: Path, model: Model, tokens: Array) -> None:
-        if self.budget_bytes and tokens.nbytes <= self.room_bytes():
-            with atomic_path(self.path(shard, model)) as scratch, scratch.open("wb") as file:
-                np.save(file, _halved(tokens))
+        if (tokens := _halved(tokens)).nbytes <= self.room_bytes():
+            with (
+                atomic_path(path := self.path(shard, model)) as scratch,
+                scratch.open("wb") as file,
+            ):
+                np.save(file, tokens)
+                file.write(_trailer(tokens))
+            self.count(path)
 
     def get(self, shard: Path, model: Model) -> Array:
-        try:
-            return np.asarray(np.load(self.path(shard, model), allow_pickle=False))
-        except (OSError, ValueError, EOFError):
-            drives = [getattr(episode, drive) for episode in read_shard(shard) for drive in _DRIVES]
+        # Whatever is wrong with the file, the pictures are still there.
+        with suppress(Exception), self.path(shard, model).open("rb") as file:
+            tokens: Array = np.load(file, allow_pickle=False)
+            # Early files have no checksum.
+            if file.read() in (b"", _trailer(tokens)) and len(tokens) == count_frames(shard):
+                return tokens
+        drives = [getattr(episode, drive) for episode in read_shard(shard) for drive in _DRIVES]
+        with reading(shard, _FIX):
             tokens = np.concatenate([encode_jpegs(model, drive.jpegs) for drive in drives])
-            self.put(shard, model, tokens)
-            return _halved(tokens)
+        self.put(shard, model, tokens)
+        return _halved(tokens)
+
+    @property
+    def _tally(self) -> Path:
+        return self.folder / "tally"
 
     def path(self, shard: Path, model: Model) -> Path:
         return self.folder / model.encoder_hash / f"{shard.stem}.npy"
+
+
+def _trailer(tokens: Array) -> bytes:
+    return checksum(tokens).to_bytes(4, "little")
 
 
 def _halved(tokens: Array) -> Array:

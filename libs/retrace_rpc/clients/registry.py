@@ -67,10 +67,9 @@ class RegistryClient:
         return self._stub.GetVersion(pb.GetVersionRequest(model=model), timeout=CALL_S).version
 
     @translated("registry")
-    def versions(self) -> list[pb.Version]:
-        return [
-            r.version for r in self._stub.ListVersions(pb.ListVersionsRequest(), timeout=TRANSFER_S)
-        ]
+    def versions(self, *, adaptations: bool = False) -> list[pb.Version]:
+        request = pb.ListVersionsRequest(adaptations=adaptations)
+        return [r.version for r in self._stub.ListVersions(request, timeout=TRANSFER_S)]
 
     @translated("registry")
     def record_score(self, model: str, summary: dict[str, Any]) -> pb.Version:

@@ -27,7 +27,7 @@ from retrace_rpc.v1 import evaluation_pb2 as retrace_dot_v1_dot_evaluation__pb2
 from retrace_rpc.v1 import recipe_pb2 as retrace_dot_v1_dot_recipe__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19retrace/v1/registry.proto\x12\nretrace.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretrace/v1/evaluation.proto\x1a\x17retrace/v1/recipe.proto\"<\n\x06Origin\x12\"\n\x06recipe\x18\x01 \x01(\x0b\x32\x12.retrace.v1.Recipe\x12\x0e\n\x06parent\x18\x02 \x01(\t\"\x9a\x01\n\x07Version\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x06origin\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Origin\x12 \n\x05score\x18\x03 \x01(\x0b\x32\x11.retrace.v1.Score\x12\x0c\n\x04tags\x18\x04 \x03(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"Y\n\rUploadRequest\x12\"\n\x06origin\x18\x01 \x01(\x0b\x32\x12.retrace.v1.Origin\x12$\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x15.retrace.v1.FileChunk\"6\n\x0eUploadResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\" \n\x0f\x44ownloadRequest\x12\r\n\x05model\x18\x01 \x01(\t\"8\n\x10\x44ownloadResponse\x12$\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x15.retrace.v1.FileChunk\"\"\n\x11GetVersionRequest\x12\r\n\x05model\x18\x01 \x01(\t\":\n\x12GetVersionResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"\x15\n\x13ListVersionsRequest\"<\n\x14ListVersionsResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"E\n\x12RecordScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12 \n\x05score\x18\x02 \x01(\x0b\x32\x11.retrace.v1.Score\";\n\x13RecordScoreResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"+\n\rSetTagRequest\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"6\n\x0eSetTagResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"\x1e\n\x0fRollBackRequest\x12\x0b\n\x03tag\x18\x01 \x01(\t\"8\n\x10RollBackResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version2\x97\x04\n\x0fRegistryService\x12\x41\n\x06Upload\x12\x19.retrace.v1.UploadRequest\x1a\x1a.retrace.v1.UploadResponse(\x01\x12G\n\x08\x44ownload\x12\x1b.retrace.v1.DownloadRequest\x1a\x1c.retrace.v1.DownloadResponse0\x01\x12K\n\nGetVersion\x12\x1d.retrace.v1.GetVersionRequest\x1a\x1e.retrace.v1.GetVersionResponse\x12S\n\x0cListVersions\x12\x1f.retrace.v1.ListVersionsRequest\x1a .retrace.v1.ListVersionsResponse0\x01\x12N\n\x0bRecordScore\x12\x1e.retrace.v1.RecordScoreRequest\x1a\x1f.retrace.v1.RecordScoreResponse\x12?\n\x06SetTag\x12\x19.retrace.v1.SetTagRequest\x1a\x1a.retrace.v1.SetTagResponse\x12\x45\n\x08RollBack\x12\x1b.retrace.v1.RollBackRequest\x1a\x1c.retrace.v1.RollBackResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19retrace/v1/registry.proto\x12\nretrace.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bretrace/v1/evaluation.proto\x1a\x17retrace/v1/recipe.proto\"<\n\x06Origin\x12\"\n\x06recipe\x18\x01 \x01(\x0b\x32\x12.retrace.v1.Recipe\x12\x0e\n\x06parent\x18\x02 \x01(\t\"\x9a\x01\n\x07Version\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x06origin\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Origin\x12 \n\x05score\x18\x03 \x01(\x0b\x32\x11.retrace.v1.Score\x12\x0c\n\x04tags\x18\x04 \x03(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\'\n\tFileChunk\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"Y\n\rUploadRequest\x12\"\n\x06origin\x18\x01 \x01(\x0b\x32\x12.retrace.v1.Origin\x12$\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x15.retrace.v1.FileChunk\"6\n\x0eUploadResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\" \n\x0f\x44ownloadRequest\x12\r\n\x05model\x18\x01 \x01(\t\"8\n\x10\x44ownloadResponse\x12$\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x15.retrace.v1.FileChunk\"\"\n\x11GetVersionRequest\x12\r\n\x05model\x18\x01 \x01(\t\":\n\x12GetVersionResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"*\n\x13ListVersionsRequest\x12\x13\n\x0b\x61\x64\x61ptations\x18\x01 \x01(\x08\"<\n\x14ListVersionsResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"E\n\x12RecordScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12 \n\x05score\x18\x02 \x01(\x0b\x32\x11.retrace.v1.Score\";\n\x13RecordScoreResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"+\n\rSetTagRequest\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\"6\n\x0eSetTagResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version\"\x1e\n\x0fRollBackRequest\x12\x0b\n\x03tag\x18\x01 \x01(\t\"8\n\x10RollBackResponse\x12$\n\x07version\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Version2\x97\x04\n\x0fRegistryService\x12\x41\n\x06Upload\x12\x19.retrace.v1.UploadRequest\x1a\x1a.retrace.v1.UploadResponse(\x01\x12G\n\x08\x44ownload\x12\x1b.retrace.v1.DownloadRequest\x1a\x1c.retrace.v1.DownloadResponse0\x01\x12K\n\nGetVersion\x12\x1d.retrace.v1.GetVersionRequest\x1a\x1e.retrace.v1.GetVersionResponse\x12S\n\x0cListVersions\x12\x1f.retrace.v1.ListVersionsRequest\x1a .retrace.v1.ListVersionsResponse0\x01\x12N\n\x0bRecordScore\x12\x1e.retrace.v1.RecordScoreRequest\x1a\x1f.retrace.v1.RecordScoreResponse\x12?\n\x06SetTag\x12\x19.retrace.v1.SetTagRequest\x1a\x1a.retrace.v1.SetTagResponse\x12\x45\n\x08RollBack\x12\x1b.retrace.v1.RollBackRequest\x1a\x1c.retrace.v1.RollBackResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -53,21 +53,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETVERSIONRESPONSE']._serialized_start=663
   _globals['_GETVERSIONRESPONSE']._serialized_end=721
   _globals['_LISTVERSIONSREQUEST']._serialized_start=723
-  _globals['_LISTVERSIONSREQUEST']._serialized_end=744
-  _globals['_LISTVERSIONSRESPONSE']._serialized_start=746
-  _globals['_LISTVERSIONSRESPONSE']._serialized_end=806
-  _globals['_RECORDSCOREREQUEST']._serialized_start=808
-  _globals['_RECORDSCOREREQUEST']._serialized_end=877
-  _globals['_RECORDSCORERESPONSE']._serialized_start=879
-  _globals['_RECORDSCORERESPONSE']._serialized_end=938
-  _globals['_SETTAGREQUEST']._serialized_start=940
-  _globals['_SETTAGREQUEST']._serialized_end=983
-  _globals['_SETTAGRESPONSE']._serialized_start=985
-  _globals['_SETTAGRESPONSE']._serialized_end=1039
-  _globals['_ROLLBACKREQUEST']._serialized_start=1041
-  _globals['_ROLLBACKREQUEST']._serialized_end=1071
-  _globals['_ROLLBACKRESPONSE']._serialized_start=1073
-  _globals['_ROLLBACKRESPONSE']._serialized_end=1129
-  _globals['_REGISTRYSERVICE']._serialized_start=1132
-  _globals['_REGISTRYSERVICE']._serialized_end=1667
+  _globals['_LISTVERSIONSREQUEST']._serialized_end=765
+  _globals['_LISTVERSIONSRESPONSE']._serialized_start=767
+  _globals['_LISTVERSIONSRESPONSE']._serialized_end=827
+  _globals['_RECORDSCOREREQUEST']._serialized_start=829
+  _globals['_RECORDSCOREREQUEST']._serialized_end=898
+  _globals['_RECORDSCORERESPONSE']._serialized_start=900
+  _globals['_RECORDSCORERESPONSE']._serialized_end=959
+  _globals['_SETTAGREQUEST']._serialized_start=961
+  _globals['_SETTAGREQUEST']._serialized_end=1004
+  _globals['_SETTAGRESPONSE']._serialized_start=1006
+  _globals['_SETTAGRESPONSE']._serialized_end=1060
+  _globals['_ROLLBACKREQUEST']._serialized_start=1062
+  _globals['_ROLLBACKREQUEST']._serialized_end=1092
+  _globals['_ROLLBACKRESPONSE']._serialized_start=1094
+  _globals['_ROLLBACKRESPONSE']._serialized_end=1150
+  _globals['_REGISTRYSERVICE']._serialized_start=1153
+  _globals['_REGISTRYSERVICE']._serialized_end=1688
 # @@protoc_insertion_point(module_scope)

@@ -233,12 +233,17 @@ Global___GetVersionResponse: _TypeAlias = GetVersionResponse  # noqa: Y015
 class ListVersionsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    ADAPTATIONS_FIELD_NUMBER: _builtins.int
+    adaptations: _builtins.bool
+    """Lists the results of adaptations in place of models. They have only an id and a time."""
     def __init__(
         self,
+        *,
+        adaptations: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptations", b"adaptations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,7 +54,7 @@ def up(settings: Settings, engine_name: str | None = None) -> None:
         if taken := _taken_address(settings):  # Or another stack's health would be taken for ours.
             raise StateError(f"{taken} is in use; stop what is there, or set RETRACE_PORT")
         write_configs(settings, engine.name)
-    elif _recorded(settings).get("settings") != shared_settings(settings):
+    elif settings.stack().get("settings") != shared_settings(settings):
         raise StateError("it is up with other settings; run `./just down` first")
     engine.start()
     deadline_s = time.monotonic() + PATIENCE_S
@@ -131,12 +131,8 @@ def dashboards(settings: Settings) -> dict[str, str]:
     return links
 
 
-def _recorded(settings: Settings) -> dict[str, Any]:
-    return json.loads(settings.stack_file.read_text()) if settings.stack_file.exists() else {}
-
-
 def _engine(settings: Settings) -> Compose | Supervisor:
-    return ENGINES[_recorded(settings).get("engine", "supervisor")](settings)
+    return ENGINES[settings.stack().get("engine", "supervisor")](settings)
 
 
 def _taken_address(settings: Settings) -> str | None:

@@ -52,7 +52,7 @@ def main(folder: Path, name: str | None = None, config: Path | None = None) -> i
         settings = Settings.from_environment()
         if name:
             _train(load_recipe(name, config), folder, settings, reporter)
-        elif (record := RunRecord.parse(path.read_bytes(), path)).recipe:
+        elif (record := RunRecord.read(path)).recipe:
             _train(record.recipe, folder, settings, reporter)
         elif record.adaptation:
             result = adapt(record.adaptation, folder / RUN_FOLDER, settings, reporter.progress)

@@ -85,7 +85,7 @@ class Runs:
     def get(self, name: str) -> RunRecord:
         if not (path := self._file(name, RECORD_FILE)).exists():
             raise NotFoundError(f"there is no run {name!r}; see `retrace runs list`")
-        return RunRecord.parse(path.read_bytes(), path)
+        return RunRecord.read(path)
 
     def all(self) -> list[RunRecord]:
         records = []
@@ -97,11 +97,11 @@ class Runs:
 
     def status(self, name: str) -> JobStatus:
         path = self._file(name, STATUS_FILE)
-        return JobStatus.parse(path.read_bytes(), path) if path.exists() else JobStatus()
+        return JobStatus.read(path) if path.exists() else JobStatus()
 
     def log(self, name: str) -> RunLog | None:
         path = self._file(name, RUN_FOLDER) / LOG_FILE
-        return RunLog.parse(path.read_bytes(), path) if path.exists() else None
+        return RunLog.read(path) if path.exists() else None
 
     def cancel(self, name: str) -> RunRecord:
         with self._lock:

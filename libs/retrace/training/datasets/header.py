@@ -1,12 +1,13 @@
 """dataset.json: what the GNM layout does not say, in the datasets that we write."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from retrace.errors import ExistsError, RetraceError, describe
+from retrace.errors import ExistsError, RetraceError
 from retrace.files import Header, make_folder, write_text
 
 HEADER_FILE = "dataset.json"
@@ -24,10 +25,7 @@ class DatasetHeader(Header):
 
 def read_header(dataset: Path) -> DatasetHeader | None:
     path = dataset / HEADER_FILE
-    try:
-        return DatasetHeader.parse(path.read_bytes(), path) if path.is_file() else None
-    except OSError as error:
-        raise RetraceError(f"cannot read {path} ({describe(error)}); make it readable") from None
+    return DatasetHeader.read(path) if os.path.isfile(path) else None
 
 
 def refuse_foreign(dataset: Path) -> None:

@@ -57,9 +57,9 @@ class Trajectory:
         path = self.folder / f"{index}.jpg"
         return pictures.decode(path, str(path))
 
-    def labels(self) -> Array:
+    def labels(self, poses: Array | None = None) -> Array:
         """The next poses as frames 0 to n - 1 see them, shape (n, 5, 3), in metres and radians."""
-        poses = self.poses()
+        poses = self.poses() if poses is None else poses
         starts = np.arange(len(poses) - WAYPOINTS - self.skip_last)[:, None]
         return relative(poses[starts], poses[starts + np.arange(1, WAYPOINTS + 1)])
 
