@@ -21,18 +21,24 @@ def wrap(angle_rad: Array) -> Array:
 
 def relative(world_from_base: Array, world_from_other: Array) -> Array:
     """Return base_from_other: the other pose as the base sees it."""
-    delta = world_from_other - world_from_base
-    cos, sin = np.cos(world_from_base[..., 2]), np.sin(world_from_base[..., 2])
-    x, y = delta[..., 0], delta[..., 1]
-    return np.stack([cos * x + sin * y, cos * y - sin * x, wrap(delta[..., 2])], axis=-1)
+    delta = np.subtract(world_from_other, world_from_base, dtype=float, order="C")
+    _turn(delta, -world_from_base[..., 2:])
+    delta[..., 2] = wrap(delta[..., 2])
+    return np.asarray(delta)
 
 
 def compose(world_from_base: Array, base_from_other: Array) -> Array:
     """Return world_from_other. Yaw is not wrapped."""
-    cos, sin = np.cos(world_from_base[..., 2]), np.sin(world_from_base[..., 2])
-    x, y, yaw = base_from_other[..., 0], base_from_other[..., 1], base_from_other[..., 2]
-    parts = np.broadcast_arrays(cos * x - sin * y, sin * x + cos * y, yaw)
-    return np.asarray(world_from_base + np.stack(parts, axis=-1))
+    step = np.empty(np.broadcast(world_from_base, base_from_other).shape)
+    step[...] = base_from_other
+    _turn(step, world_from_base[..., 2:])
+    return np.asarray(world_from_base + step)
+
+
+def _turn(poses: Array, angle_rad: Array) -> None:
+    """Turn the positions in place. As complex numbers, that is one product."""
+    places = poses[..., :2].view(complex)
+    places *= np.exp(1j * angle_rad)
 
 
 def advance(pose: Array, twist: Array, dt_s: float) -> Array:

@@ -90,10 +90,6 @@ class Job:
                 f"the suite {self.suite} adds things, which Habitat cannot draw; "
                 "use --simulator builtin"
             )
-        if isinstance(self.scene, Site) and self.scene.simulator == "habitat" and scenario.things:
-            raise RetraceError(
-                f"Habitat cannot draw the added things of {self.suite}; use --simulator builtin"
-            )
         if isinstance(self.scene, Site) and self.scene.episodes:
             if scenario.teacher.homecomings or scenario.teacher.total_m:
                 raise RetraceError(f"the suite {self.suite} plans its own routes; drop --episodes")

@@ -162,10 +162,11 @@ class _TrueLocaliser:
         self._progress = self._track.progress(self._robot.pose[None], self._progress)
         arc_m = self._progress[0] * SAMPLE_M
         frame, remaining_m = int(np.abs(arcs_m - arc_m).argmin()), self.length_m - arc_m
+        taught_m = arcs_m[survey.source_indices.astype(int)]
         if isinstance(survey, Nodes):
-            subgoal = int(next_node(arcs_m[survey.source_indices], arc_m))
+            subgoal = int(next_node(taught_m, arc_m))
             return survey.fix(model.encode([rgb]), subgoal, frame, remaining_m)
-        keyframes = window(arcs_m[survey.source_indices], arc_m, model.manifest.window_m)
-        tokens = survey.encode_live(rgb)
+        keyframes = window(taught_m, arc_m, model.manifest.window_m)
+        tokens = model.encode_views([survey.live_view(rgb)])
         sight = model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
         return Fix(frame, 1.0, remaining_m, sight)

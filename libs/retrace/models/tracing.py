@@ -38,6 +38,12 @@ def exported(
             verbose=False,
         )
     assert program is not None
+    for given in program.model.graph.inputs:
+        assert given.name
+        assert given.shape is not None
+        given.shape = shape = given.shape.copy()
+        for axis, label in _free_axes(given.name).items():
+            shape[axis] = label
     names = [name for name in module.state_dict() if name in program.model.graph.initializers]
     for name in names:
         program.model.graph.initializers[name].name = prefix + name

@@ -46,7 +46,8 @@ class Block(nn.Module):
 
     def _mixed(self, query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout)
+        scale = self.head_width**-0.5  # The default, but an exported graph would work it out anew.
+        mixed = F.scaled_dot_product_attention(query, key, value, visible, dropout, scale=scale)
         return mixed.transpose(1, 2).flatten(2)
 
     def _dropped(self, x: Tensor) -> Tensor:

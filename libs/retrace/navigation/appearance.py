@@ -30,48 +30,53 @@ def _one_thread() -> Iterator[None]:
 class Appearance:
     @_one_thread()
     def __init__(self, keyframe_tokens: Array, grid: tuple[int, int], shift_rows: int = 1) -> None:
-        self._tokens = keyframe_tokens
+        self._across = _shifts(grid[0], SHIFT_COLUMNS, 0.7)
+        self._down = _shifts(grid[1], shift_rows, 0.4)
         sample = _centred(keyframe_tokens[:: 1 + len(keyframe_tokens) // STATISTICS_KEYFRAMES])
         self._mean = self._live_mean = sample.mean(0)
         rows = (sample - self._mean).reshape(-1, sample.shape[-1])
         covariance = rows.T @ rows / len(rows)
         damping = (0.3 * covariance.diagonal().mean() + 1) * np.eye(len(covariance))
         self._metric = np.linalg.inv(covariance + damping).astype(np.float32)
-        self._scales = np.concatenate(
-            [
-                self._whiten(_centred(keyframe_tokens[start : start + CHUNK]) - self._mean)[1]
-                for start in range(0, len(keyframe_tokens), CHUNK)
-            ]
-        )
-        self._across = _shifts(grid[0], SHIFT_COLUMNS, 0.7)
-        self._down = _shifts(grid[1], shift_rows, 0.4)
+        # Each keyframe ready to be multiplied, in 8 bits, with the size of its step.
+        self._keys = np.empty((len(keyframe_tokens), keyframe_tokens[0].size), np.int8)
+        self._steps = np.empty(len(keyframe_tokens), np.float32)
+        for start in range(0, len(keyframe_tokens), CHUNK):
+            keys = _centred(keyframe_tokens[(chunk := slice(start, start + CHUNK))]) - self._mean
+            keys = self._by_column(keys * self._whiten(keys)[1])
+            self._steps[chunk] = np.abs(keys).max(1) / 127 + 1e-12
+            self._keys[chunk] = np.rint(keys / self._steps[chunk, None])
 
     @_one_thread()
     def scores(self, tokens: Array, keyframes: Array) -> Array:
         """About 0.05 for another place, and 0.1 to 0.4 for the same one."""
         query, scales = self._whiten(_centred(tokens) - self._live_mean)
-        rows, columns = self._down.shape[1], self._across.shape[1]
-        shifted = self._down @ (query * scales).reshape(rows, -1)
-        shifted = self._across[:, None] @ shifted.reshape(-1, columns, tokens.shape[-1])
-        queries = shifted.reshape(-1, tokens.size)
+        columns = self._across.shape[1]
+        shifted = self._down @ (query * scales).reshape(self._down.shape[1], -1)
+        queries = self._by_column(shifted).reshape(len(shifted) * columns, -1)
         scores = []
         for start in range(0, len(keyframes), CHUNK):
-            chunk = keyframes[start : start + CHUNK]
-            keys = _centred(self._tokens[chunk])
-            keys -= self._mean
-            keys *= self._scales[chunk]
-            scores.append((keys.reshape(len(chunk), -1) @ queries.T).max(1))
-        return np.concatenate(scores)
+            keys = self._keys[keyframes[start : start + CHUNK]].astype(np.float32)
+            # Every column against every column. A shift across is then a weighted sum of those.
+            products = queries @ keys.reshape(len(keys) * columns, -1).T
+            products = products.reshape(len(shifted), columns, len(keys), columns)
+            scores.append(np.tensordot(self._across, products, ((1, 2), (3, 1))).max((0, 1)))
+        return np.asarray(np.concatenate(scores) * self._steps[keyframes])
 
     def adapt(self, tokens: Array, advance_m: float) -> None:
         """Over a long way, learn what all live pictures share: night, or the robot's own nose."""
         share = min(abs(advance_m), 1.0) / ADAPTING_M
         self._live_mean = self._live_mean + share * (_centred(tokens) - self._live_mean)
 
+    def _by_column(self, pictures: Array) -> Array:
+        """Each picture's tokens as one row, a column of the grid after another."""
+        grids = pictures.reshape(len(pictures), self._down.shape[1], self._across.shape[1], -1)
+        return grids.swapaxes(1, 2).reshape(len(pictures), -1)
+
     def _whiten(self, centred: Array) -> tuple[Array, Array]:
         """Centred tokens times the metric, and the inverse of their length under it."""
         whitened = centred @ self._metric
-        return whitened, 1 / np.sqrt((whitened * centred).sum(-1, keepdims=True) + 1)
+        return whitened, 1 / np.sqrt(np.einsum("...c,...c", whitened, centred)[..., None] + 1)
 
 
 def _centred(tokens: Array) -> Array:

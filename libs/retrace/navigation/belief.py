@@ -31,7 +31,7 @@ class Belief:
 
     def predict(self, moved_m: float, *, sure: bool, sweeping: bool) -> None:
         """Move as commanded. Unless `sure`, with some chance of anything up to a few keyframes."""
-        here = np.searchsorted(self._arcs_m, self.arc_m)
+        here = self._arcs_m.searchsorted(self.arc_m)
         near = self._arcs_m[max(0, here - BAND_KEYFRAMES) : here + BAND_KEYFRAMES + 1]
         spacing_m = max(0.12, (near[-1] - near[0]) / max(1, len(near) - 1))
         # It may do more than it is told, as in a replay. To believe in much less would pin it.
@@ -48,8 +48,8 @@ class Belief:
         first, end = 0, len(self._bins_m)
         if self._trust.held:
             band_m = max(BAND_M, BAND_KEYFRAMES * spacing_m)
-            centre_m = np.clip(self.arc_m + expected_m, *self._bins_m[[0, -1]])
-            first, end = np.searchsorted(self._bins_m, (centre_m - band_m, centre_m + band_m))
+            centre_m = min(max(self.arc_m + expected_m, self._bins_m[0]), self._bins_m[-1])
+            first, end = self._bins_m.searchsorted((centre_m - band_m, centre_m + band_m))
         sources = np.arange(first, end) - self._first_bin + reach
         self._first_bin, self._ticks = first, self._ticks + 1
         self._chances = np.interp(sources, np.arange(len(moved)), moved, 0, 0)
@@ -64,10 +64,10 @@ class Belief:
         self._weigh(1.0)
 
     def keyframes_to_score(self) -> Array:
-        first, last = window(self._arcs_m, 0.0, self._bins()[[0, -1]])
+        places_m = *self._bins()[[0, -1]], self.arc_m, self.hint_m
+        first, last, *always = window(self._arcs_m, 0.0, places_m).tolist()
         stride = 1 + (last - first) // (SCORED_IN_BAND if self._trust.held else SCORED_ON_ROUTE)
-        spread = np.arange(first + self._ticks % stride, last + 1, stride)
-        return np.union1d(spread, window(self._arcs_m, 0.0, (self.arc_m, self.hint_m)))
+        return np.array(sorted({*range(first + self._ticks % stride, last + 1, stride), *always}))
 
     def weigh_appearance(self, keyframes: Array, scores: Array) -> None:
         self._weigh(np.interp(self._bins(), self._arcs_m[keyframes], scores) ** APPEARANCE_POWER)
@@ -75,9 +75,10 @@ class Belief:
     def weigh_matches(self, positions_m: Array, spreads_m: Array, near_logits: Array) -> None:
         """Each matched keyframe puts the robot at a position."""
         weights = 1 / (1 + np.exp(-near_logits.clip(-20, 20))) / spreads_m**2
-        position_m = np.average(positions_m, weights=weights)
+        weights /= weights.sum()
+        position_m = weights @ positions_m
         # The keyframes' errors go together, so five of them are hardly surer than the best one.
-        spread_m = 0.03 + np.average(spreads_m + np.abs(positions_m - position_m), weights=weights)
+        spread_m = 0.03 + weights @ (spreads_m + np.abs(positions_m - position_m))
         peak = np.exp(-np.abs(self._bins() - position_m) / spread_m) / spread_m
         near = 1 / (1 + math.exp(min(20, 3 - near_logits.max())))
         # A place that the matcher rejects makes way, so that a search tries another next.
@@ -103,4 +104,4 @@ class Belief:
         self._chances /= self._chances.sum()
         best = int(self._chances.argmax())
         peak = slice(max(0, best - 4), best + 5)
-        self.arc_m = float(np.average(self._bins()[peak], weights=self._chances[peak]))
+        self.arc_m = float(self._bins()[peak] @ self._chances[peak] / self._chances[peak].sum())

@@ -16,12 +16,13 @@ STALLED_SHIFT_PX = 0.06
 
 
 def small_grey(rgb: Array) -> Array:
-    grey = cv2.cvtColor(resized(rgb, *GREY_PX), cv2.COLOR_RGB2GRAY).astype(np.float32)
+    grey = resized(cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), *GREY_PX).astype(np.float32)
     return cv2.GaussianBlur(grey + 1, (0, 0), 1.2)
 
 
 def is_blank(grey: Array, margin: float = 1.0) -> bool:
-    return bool(grey.std() < margin * min(BLANK_LEVELS, 0.5 + 0.03 * grey.mean()))
+    mean, deviation = (value.item() for value in cv2.meanStdDev(grey))
+    return bool(deviation < margin * min(BLANK_LEVELS, 0.5 + 0.03 * mean))
 
 
 class CameraCheck:
@@ -34,10 +35,10 @@ class CameraCheck:
 
     def fault(self, rgb: Array, moved: Array, dt_s: float) -> str:
         """What is wrong with the picture, or "". `moved` is the pose commanded since the last."""
-        if is_noise(rgb):
+        if is_noise(sample := sampled(rgb)):
             return "the picture is noise"
-        sample, grey, moved_m = _sampled(rgb), small_grey(rgb), float(arc_of(moved))
-        motion, level = (dt_s * (moved_m > 0), moved_m), float(grey.mean())
+        grey, moved_m = small_grey(rgb), float(arc_of(moved))
+        motion, level = (dt_s * (moved_m > 0), moved_m), cv2.mean(grey)[0]
         repeated, self._sample = np.array_equal(sample, self._sample), sample
         self._repeated = (self._repeated + motion) * repeated
         if is_blank(grey):  # As a dead camera is, but so is a plain wall close up.
@@ -60,19 +61,24 @@ class CameraCheck:
         return ""
 
 
-def is_noise(rgb: Array) -> bool:
+def is_noise(sample: Array) -> bool:
     """In noise, neighbouring pixels differ as much as any two."""
-    sample = _sampled(rgb)
-    deviation = np.abs(sample - sample.mean()).mean()
-    neighbours = min(np.abs(np.diff(sample, axis=axis)).mean() for axis in (0, 1))
-    return bool(deviation > GRAIN_LEVELS and neighbours > 1.15 * deviation)
+    deviation = _difference(sample, np.full_like(sample, cv2.mean(sample)[0]))
+    return deviation > GRAIN_LEVELS and min(_slopes(sample)) > 1.15 * deviation
 
 
-def _sampled(rgb: Array) -> Array:
+def sampled(rgb: Array) -> Array:
     stride = max(1, rgb.shape[1] // 80)
-    return rgb[::stride, ::stride, 1].astype(np.int16)
+    return rgb[::stride, ::stride, 1].astype(np.float32)
 
 
 def _shift_px(before: Array, after: Array) -> float:
-    slope = sum(np.abs(np.diff(after, axis=axis)).mean() for axis in (0, 1))
-    return float(np.abs(after - before).mean() / (slope + 1e-3))
+    return _difference(before, after) / (sum(_slopes(after)) + 1e-3)
+
+
+def _slopes(grey: Array) -> tuple[float, float]:
+    return _difference(grey[1:], grey[:-1]), _difference(grey[:, 1:], grey[:, :-1])
+
+
+def _difference(one: Array, other: Array) -> float:
+    return cv2.norm(one, other, cv2.NORM_L1) / one.size

@@ -88,15 +88,17 @@ class Localiser:
         survey, trust, belief, reckoner = self._survey, self._trust, self._belief, self._reckoner
         if motion.interrupted:
             trust.drop()
-        before_m, poses = belief.arc_m, np.stack([reckoner.pose, reckoner.move(motion.moved)])
-        aside, blank = motion.aside and trust.held, is_blank(small_grey(rgb))
+        before_m, poses = belief.arc_m, np.array([reckoner.pose, reckoner.move(motion.moved)])
+        view = survey.live_view(rgb)
+        aside, blank = motion.aside and trust.held, is_blank(small_grey(view))
         # Only once it has really left the route does it go by its commands, and not by appearance.
         astray = aside and bool((np.abs(relative(self._here(), reckoner.pose)) > ASTRAY).any())
-        moved_m = float(np.diff(survey.abreast_m(poses, before_m, astray))[0]) * trust.held
+        was_m, is_m = survey.abreast_m(poses, before_m, astray).tolist()
+        moved_m = (is_m - was_m) * trust.held
         if blank and not aside and not self._expects_blank():
             return Fix(self._guess(), 0.0)
 
-        tokens = survey.encode_live(rgb)
+        tokens = self._model.encode_views([view])
         belief.predict(moved_m, sure=astray, sweeping=self._sweeping and trust.confidence == 0)
         scored = belief.keyframes_to_score()
         scores = np.maximum(self._appearance.scores(tokens[0], scored), 0.02)
@@ -133,7 +135,7 @@ class Localiser:
         return replace(fix, sight=sight, guide=Guide(self._path(astray), doubt_m, scan))
 
     def _here(self) -> Array:
-        return self._survey.poses_at(np.array([self._belief.arc_m]))[0]
+        return self._survey.poses_at(self._belief.arc_m)
 
     def _take_matches(self, sight: Sight, keyframes: Array, motion: Motion) -> None:
         (seen, spreads), near_logits = unbiased(sight), sight.near_logits[0]

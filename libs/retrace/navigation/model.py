@@ -65,7 +65,7 @@ class Model:
             self._encoder = _Graph(bundle, name, weights, providers)
         if providers == [_CPU] or self.provider == _CPU:
             name = "encoder-int8.onnx" if "encoder-int8.onnx" in graphs else name
-            self._encoder = _Graph(bundle, name, weights, [_CPU])
+            self._encoder = _Graph(bundle, name, weights, [_CPU], single=True)
         source, sums, subgoals = self.manifest.encoder, self.manifest.sha256, self.manifest.subgoals
         self.encoder_hash = (source.sha256 if source else sums[ENCODER_FILE])[:8] + sums[name][:8]
         self.controller = head_for if subgoals and subgoals.controller == "bearing" else follow
@@ -74,7 +74,10 @@ class Model:
             names = ["matcher", "policy"] + ["lookout"] * ("lookout.onnx" in graphs)
         else:
             names = ["policy"] + ["distances"] * (not subgoals.places_px)
-        self._heads = {name: _Graph(bundle, f"{name}.onnx", weights, providers) for name in names}
+        self._heads = {
+            name: _Graph(bundle, f"{name}.onnx", weights, providers, single=name == "lookout")
+            for name in names
+        }
         if subgoals and subgoals.places_px:
             weights = bundle.read(PLACES_FILE)
             self._heads["places"] = _Graph(bundle, "places.onnx", weights, providers)
@@ -118,11 +121,15 @@ class Model:
         view = rgb[top - up : height - top - up, left : width - left]
         return resized(view, *self.manifest.picture_px)
 
-    def encode(self, pictures: Sequence[Array], zoom: float = 1.0, lift: float = 0.0) -> Array:
+    def encode(self, pictures: Sequence[Array]) -> Array:
         """The tokens of each picture's view. The matcher's are (B, N, C), int8."""
-        views = (self.view(rgb, zoom, lift) for rgb in pictures)
-        # One at a time, or each picture's 8-bit scales would depend on the others.
-        return np.concatenate([self._encoder(pictures=view[None])["tokens"] for view in views])
+        return self.encode_views([self.view(rgb) for rgb in pictures])
+
+    def encode_views(self, views: Sequence[Array]) -> Array:
+        # A GPU takes a batch in one call. TensorRT's engine has one shape, and on a CPU each
+        # picture's 8-bit scales would depend on the others.
+        batches = [np.stack(views)] if self.provider == _CUDA else [view[None] for view in views]
+        return np.concatenate([self._encoder(pictures=batch)["tokens"] for batch in batches])
 
     def match(self, tokens: Array, keyframe_tokens: Array, hfov_rad: Array) -> Sight:
         """Shapes (B, N, C), (B, K, N, C) and (B,)."""
@@ -182,8 +189,8 @@ def window(arcs_m: Array, at_m: Array | float, offsets_m: Array | Sequence[float
 
     Choosing by arc and not by index shows the policy the same stretch on dense and sparse routes.
     """
-    wanted_m = np.add(np.asarray(at_m)[..., None], offsets_m)
-    after = np.minimum(np.searchsorted(arcs_m, wanted_m), len(arcs_m) - 1)
+    wanted_m = np.asarray(at_m)[..., None] + offsets_m
+    after = np.minimum(arcs_m.searchsorted(wanted_m), len(arcs_m) - 1)
     before = np.maximum(after - 1, 0)
     return np.where(wanted_m - arcs_m[before] < arcs_m[after] - wanted_m, before, after)
 
@@ -200,7 +207,16 @@ def _providers(engine_cache: Path | None, bundle_id: str) -> list[Any]:
 
 
 class _Graph:
-    def __init__(self, bundle: Bundle, name: str, weights: bytes, providers: list[Any]) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        name: str,
+        weights: bytes,
+        providers: list[Any],
+        *,
+        single: bool = False,
+    ) -> None:
+        """With `single` the batch is always one, and arithmetic on shapes is done at load."""
         graph = bundle.read(name)
         options = onnxruntime.SessionOptions()
         # A second thread gains nothing on graphs as small as the matcher's. A process that is one
@@ -210,6 +226,8 @@ class _Graph:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs.
         options.enable_cpu_mem_arena = False  # Or a batch's peak would be held for good.
         options.log_severity_level = 4
+        if single:
+            options.add_free_dimension_override_by_name("B", 1)
         try:
             arrays = safetensors.numpy.load(weights)
             names = list(bundle.manifest.initialisers[name])
@@ -222,10 +240,7 @@ class _Graph:
                 f"cannot load {bundle.folder / name} ({describe(error)}); export the model again"
             ) from None
         self._outputs = [output.name for output in self._session.get_outputs()]
-
-    @property
-    def provider(self) -> str:
-        return self._session.get_providers()[0]
+        self.provider: str = self._session.get_providers()[0]
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
         return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))

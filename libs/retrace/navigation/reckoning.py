@@ -48,13 +48,14 @@ class Reckoner:
     ) -> None:
         """`seen` are the keyframes' poses in the robot's frame."""
         errors = relative(self.pose, compose(keyframes, relative(seen, np.zeros(3))))
-        variances = (spreads * (1 + np.exp(-near_logits[:, None].clip(-6) / 2))) ** 2
+        variances = (spreads * (1 + np.exp(-np.maximum(near_logits[:, None], -6) / 2))) ** 2
         # An error in a keyframe's heading moves the robot sideways, by its distance.
         variances[:, :2] += seen[:, 1::-1] ** 2 * (variances[:, 2:] + 0.04**2)
         # It sees too little of a large offset to the side, and must not talk the robot out of one.
         aside_m = np.abs(relative(keyframes, self.pose)[:, 1]).min()
         variances[:, 1] += max(0.0, aside_m - 0.12) ** 2
-        shares = 1 / variances / (1 / variances).sum(0)
+        shares = 1 / variances
+        shares /= shares.sum(0)
         error = (shares * errors).sum(0)
         variance = (shares * (variances + (errors - error) ** 2)).sum(0) * CAUTION / weight
 
@@ -67,7 +68,7 @@ class Reckoner:
         gain = shared @ np.linalg.inv(axes @ shared + np.diag(variance))
         change = gain @ error
         self.pose = self.pose + change[:3]
-        self.scale = float(np.clip(self.scale + change[3], *SCALE_LIMITS))
+        self.scale = min(max(self.scale + float(change[3]), SCALE_LIMITS[0]), SCALE_LIMITS[1])
         covariance = self._covariance - gain @ shared.T
         self._covariance = (covariance + covariance.T) / 2  # Or rounding would make it negative.
 
@@ -75,6 +76,6 @@ class Reckoner:
 def unbiased(sight: Sight) -> tuple[Array, Array]:
     """Poses and spreads. The matcher shrinks distances, when unsure toward a keyframe ahead."""
     seen, spreads = sight.poses[0], sight.spreads[0]
-    ahead_m = np.clip(0.3 * (spreads[:, 0].min() - 0.05), 0, 0.15)
+    ahead_m = min(max(0.3 * (float(spreads[:, 0].min()) - 0.05), 0), 0.15)
     gains = (0.85, 0.75, 1)
     return (seen - (ahead_m, 0, 0)) / gains, spreads / gains

@@ -1,5 +1,7 @@
 """A few seconds' memory of obstacles, on a small grid about the robot, and ways round them."""
 
+import math
+
 import cv2
 import numpy as np
 
@@ -7,6 +9,7 @@ from retrace.geometry import Array, compose, relative, wrap
 from retrace.navigation.model import RANGES_M, SECTORS, Scan, sector_edges_rad
 
 CELL_M, REACH = 0.05, 40
+FAR_M = 2 * REACH * CELL_M
 THICKNESS_M = 0.25  # Nothing is known behind a surface, but it is taken to be this thick.
 MEMORY_M = 4.0
 MAX_ASIDE_M = 1.3
@@ -15,6 +18,7 @@ _AXIS_M = np.arange(-REACH, REACH + 1) * CELL_M
 _Y_M, _X_M = np.meshgrid(_AXIS_M, _AXIS_M, indexing="ij")
 _RINGS = np.rint(np.hypot(_X_M, _Y_M) / CELL_M).astype(int)
 _DEGREES = np.rint(np.degrees(np.arctan2(_Y_M, _X_M))).astype(int) % 360
+_BEARINGS_RAD = np.radians(np.arange(360))
 _MOVES = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y]
 
 
@@ -33,43 +37,47 @@ class Surroundings:
     """Its methods take and give points in the robot's frame."""
 
     def __init__(self) -> None:
-        # By [y, x]: the chance of any obstacle, and of a new one; and the last way round. The grid
-        # slides by whole cells and never turns, as resampling would blur small things away.
-        self._grid: Array = np.zeros((*_RINGS.shape, 3), np.float32)
+        # Three planes by [y, x]: the chance of any obstacle, and of a new one; and the last way
+        # round. They slide by whole cells and never turn: resampling would blur small things away.
+        self._grid: Array = np.zeros((3, *_RINGS.shape), np.float32)
         self._pose = np.zeros(3)  # The robot's, from the grid's middle.
 
     def move(self, moved: Array) -> None:
         self._pose = compose(self._pose, moved)
-        x, y = np.rint(self._pose[:2] / CELL_M)
+        x, y = (round(place_m / CELL_M) for place_m in self._pose[:2].tolist())
         self._pose[:2] -= (x * CELL_M, y * CELL_M)
-        slide = np.array([[1, 0, -x], [0, 1, -y]])
-        self._grid = cv2.warpAffine(self._grid, slide, _RINGS.shape, flags=cv2.INTER_NEAREST)
-        self._grid *= np.exp(-np.hypot(*moved[:2]) / MEMORY_M)
+        kept = self._grid[:, _overlap(y), _overlap(x)]
+        self._grid = np.zeros_like(self._grid)
+        self._grid[:, _overlap(-y), _overlap(-x)] = kept
+        self._grid *= math.exp(-math.hypot(*moved[:2]) / MEMORY_M)
 
     def see(self, scan: Scan, weight: float) -> None:
-        seen = np.zeros((SECTORS + 1, len(_RING_M), 3), np.float32)  # The last is out of view.
+        # By sector and ring: anything, something new, and in view. The last sector is out of view.
+        seen = np.zeros((3, SECTORS + 1, len(_RING_M)), np.float32)
         hidden = scan.ranges @ _PASSED
         solid = scan.ranges @ _REACHED - hidden
-        seen[:-1] = np.stack([solid, solid * scan.new[:, None], 1 - hidden], -1)
-        bearings_rad = wrap(np.radians(np.arange(360)) - self._pose[2])
+        seen[:, :-1] = solid, solid * scan.new[:, None], 1 - hidden
+        seen *= 0.5 * weight
+        bearings_rad = wrap(_BEARINGS_RAD - self._pose[2])
         sectors = np.searchsorted(-sector_edges_rad(float(scan.hfov_rad[0])), -bearings_rad) - 1
-        seen = seen.reshape(-1, 3).take(
-            (sectors % (SECTORS + 1) * len(_RING_M))[_DEGREES] + _RINGS, 0
-        )
-        self._grid[..., :2] += 0.5 * weight * (seen[..., :2] - self._grid[..., :2] * seen[..., 2:])
+        cells = (sectors % (SECTORS + 1) * len(_RING_M)).take(_DEGREES) + _RINGS
+        seen = seen.reshape(3, -1).take(cells, 1, mode="clip")
+        self._grid[:2] += seen[:2] - self._grid[:2] * seen[2]
 
     def room_m(self, points_m: Array, *, new: bool) -> Array:
         """How far each point is from any obstacle, or from one that was not there at teaching."""
-        return _at(_distances_m(self._grid[..., int(new)] > SEEN_FROM), self._on_grid(points_m))
+        if not (solid := self._grid[int(new)] > SEEN_FROM).any():
+            return np.full(len(points_m), FAR_M)
+        return _at(_distances_m(solid), self._on_grid(points_m))
 
     def risk(self, points_m: Array) -> Array:
         """How much of anything is close about each point, from 0 to 1."""
-        nearby = cv2.GaussianBlur(self._grid[..., 0], (0, 0), 0.16 / CELL_M)
+        nearby = cv2.GaussianBlur(self._grid[0], (0, 0), 0.16 / CELL_M)
         return _at(nearby, self._on_grid(points_m))
 
     def way_round(self, path: Array, past: int, radius_m: float, *, sure: bool) -> Array | None:
         """Points from the robot to the path, from its pose `past` on. None if there is no room."""
-        anything, new, planned = cv2.split(self._grid)
+        anything, new, planned = self._grid
         route_m = self._on_grid(path)
         off_route_m = _distances_m(_drawn(route_m) > 0)
         # The teacher drove there, so what seems to be on the route, and is not new, may not be.
@@ -80,7 +88,7 @@ class Surroundings:
         costs *= 1 - 0.45 * cv2.dilate(planned, np.ones((7, 7)))  # Keep to one side.
         targets_m = route_m[min(past, len(route_m) - 1) :]
         way_m = _cheapest_way(cv2.blur(costs, (2, 2))[::2, ::2], targets_m)
-        self._grid[..., 2] = _drawn(way_m)
+        self._grid[2] = _drawn(way_m)
         # A robot that is already too close to something may still drive away from it.
         new_room_m = _at(_distances_m(new > SEEN_FROM), way_m[2:9]) - radius_m
         if min(_at(room_m, way_m[2:4]).min(initial=1), new_room_m.min(initial=1)) <= -0.03:
@@ -92,12 +100,17 @@ class Surroundings:
         return self._pose[:2] + points_m[..., :2] @ np.array([[cos, sin], [-sin, cos]])
 
 
+def _overlap(shift: int) -> slice:
+    """The cells along an axis that are still on the grid after it slides."""
+    return slice(max(0, shift), max(0, len(_AXIS_M) + shift))
+
+
 def _cells(points_m: Array) -> Array:
     return np.rint(points_m[..., :2] / CELL_M).astype(np.int32) + REACH
 
 
 def _at(grid: Array, points_m: Array) -> Array:
-    cells = np.clip(_cells(points_m), 0, 2 * REACH)
+    cells = np.minimum(np.maximum(_cells(points_m), 0), 2 * REACH)
     return np.asarray(grid[cells[..., 1], cells[..., 0]])
 
 
@@ -107,7 +120,7 @@ def _drawn(points_m: Array) -> Array:
 
 def _distances_m(solid: Array) -> Array:
     cells = cv2.distanceTransform((~solid).astype(np.uint8), cv2.DIST_L2, 5)
-    return np.minimum(cells, 2 * REACH) * CELL_M
+    return np.minimum(cells * CELL_M, FAR_M)
 
 
 def _cheapest_way(costs: Array, targets_m: Array) -> Array:

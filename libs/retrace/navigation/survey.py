@@ -5,7 +5,7 @@ import math
 import numpy as np
 from tqdm import tqdm
 
-from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative
+from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative, wrap
 from retrace.navigation.camera import is_blank, small_grey
 from retrace.navigation.model import MAX_VIEW_HFOV_DEG, PHONE_LIFT, Model
 from retrace.routes.pictures import Lens
@@ -15,6 +15,9 @@ STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
+RUN_ON_M = 100.0  # Past both ends of the route.
+_STRETCH_M = np.linspace(-0.8, 0.8, 161)
+_STRETCH_COSTS = 0.02 * _STRETCH_M**2
 
 
 class Survey:
@@ -36,46 +39,42 @@ class Survey:
         )
         # A much narrower teacher was most likely a phone, held higher than a robot's camera.
         self.by_phone = self.live_zoom > 1.25
-        self.source_indices = np.array(route.source_indices)
+        self.source_indices = np.array(route.source_indices, float)  # As np.interp wants them.
         self.blank = np.empty(len(route), bool)  # Or all but blank.
         for start in tqdm(
             range(0, len(route), BATCH), "encoding the route", delay=2, disable=not progress
         ):
-            pictures = [
-                route.picture(index) for index in range(start, min(start + BATCH, len(route)))
-            ]
-            tokens = model.encode(pictures, taught_zoom)
+            batch = range(start, min(start + BATCH, len(route)))
+            views = [model.view(route.picture(index), taught_zoom) for index in batch]
+            tokens = model.encode_views(views)
             if start == 0:
                 self.tokens = np.empty((len(route), *tokens.shape[1:]), tokens.dtype)
             self.tokens[start : start + BATCH] = tokens
-            self.blank[start : start + BATCH] = [is_blank(small_grey(p), 3) for p in pictures]
+            self.blank[start : start + BATCH] = [is_blank(small_grey(v), 3) for v in views]
         self._lay_out(*self._steps(model))
 
-    def encode_live(self, rgb: Array) -> Array:
-        return self.model.encode([rgb], self.live_zoom, PHONE_LIFT * self.by_phone)
+    def live_view(self, rgb: Array) -> Array:
+        return self.model.view(rgb, self.live_zoom, PHONE_LIFT * self.by_phone)
 
     def positions_m(self, seen: Array, spreads: Array, keyframes: Array) -> tuple[Array, Array]:
         """Where each matched keyframe puts the robot along the route, and the spread of that."""
         offsets = relative(seen, np.zeros(3)) * ARC_SCALE
         tangents = self._tangents[keyframes]
-        spreads_m = np.linalg.norm(spreads * ARC_SCALE * tangents, axis=1)
+        spreads_m = np.hypot.reduce(spreads * ARC_SCALE * tangents, axis=1)
         # The tangent holds only close by: further off, the route may have bent.
-        spreads_m += 0.15 * np.linalg.norm(offsets, axis=1)
+        spreads_m += 0.15 * np.hypot.reduce(offsets, axis=1)
         return self.arcs_m[keyframes] + (offsets * tangents).sum(1), spreads_m
 
-    def poses_at(self, arcs_m: Array) -> Array:
+    def poses_at(self, arcs_m: Array | float) -> Array:
         """The route in the chain's frame. It runs straight on past both ends."""
-        first, last = np.searchsorted(self.arcs_m, (arcs_m.min(), arcs_m.max()))
-        near = slice(max(0, first - 1), last + 1)  # So that the cost is the same on any route.
-        poses = np.stack([np.interp(arcs_m, self.arcs_m[near], c) for c in self._line[near].T], -1)
-        beyond_m = arcs_m - np.clip(arcs_m, 0, self.arcs_m[-1])
-        return compose(poses, beyond_m[:, None] * (1, 0, 0))
+        return np.array([np.interp(arcs_m, self._line[0], row) for row in self._line[1:]]).T
 
     def abreast_m(self, poses: Array, near_m: float, any_heading: bool) -> Array:
         """The arc nearest to each pose, on this stretch. Heading tells a turn's stages apart."""
-        arcs_m = near_m + np.linspace(-0.8, 0.8, 161)
-        offsets = relative(self.poses_at(arcs_m), poses[:, None]) * (1, 1, 0.3 * (not any_heading))
-        return arcs_m[((offsets**2).sum(-1) + 0.02 * (arcs_m - near_m) ** 2).argmin(-1)]
+        arcs_m = near_m + _STRETCH_M
+        x_m, y_m, yaw_rad = self.poses_at(arcs_m).T[:, None] - poses.T[..., None]
+        turn_m = 0.3 * (not any_heading) * wrap(yaw_rad)
+        return arcs_m[(x_m * x_m + y_m * y_m + turn_m * turn_m + _STRETCH_COSTS).argmin(-1)]
 
     def frame_at(self, arc_m: float) -> int:
         return round(float(np.interp(arc_m, self.arcs_m, self.source_indices)))
@@ -131,10 +130,14 @@ class Survey:
         between = (headings[:-1] + headings[1:]) / 2
         moves_m = driven_m[:, None] * np.column_stack([np.cos(between), np.sin(between)])
         places_m = np.pad(moves_m.cumsum(0), ((1, 0), (0, 0)))
-        self.poses, self._line = (np.column_stack([places_m, a]) for a in (yaws, headings))
+        self.poses, line = (np.column_stack([places_m, a]) for a in (yaws, headings))
         steps = np.column_stack([driven_m, 0 * driven_m, ARC_M_PER_RAD * np.diff(headings)])
         lengths_m = np.maximum(np.linalg.norm(steps, axis=1), STEP_LIMITS_M[0])
         self.arcs_m = np.concatenate([[0], lengths_m.cumsum()])
+        # Rows of arc, x, y and heading. Contiguous, so a look-up costs the same on any route.
+        before, after = compose(line[[0, -1]], RUN_ON_M * np.array([[-1, 0, 0], [1, 0, 0]]))
+        arcs_m = np.concatenate([[-RUN_ON_M], self.arcs_m, [self.arcs_m[-1] + RUN_ON_M]])
+        self._line = np.ascontiguousarray(np.vstack([arcs_m, np.vstack([before, line, after]).T]))
         tangents = np.pad(steps, ((1, 0), (0, 0))) + np.pad(steps, ((0, 1), (0, 0)))
         tangents[:, 0] += 0.02
         self._tangents = tangents / np.linalg.norm(tangents, axis=1, keepdims=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from retrace.errors import RetraceError
 from retrace.geometry import Array
-from retrace.navigation.camera import is_noise
+from retrace.navigation.camera import is_noise, sampled
 from retrace.navigation.model import Model
 from retrace.navigation.navigator import COMMAND_TTL_S, Navigator, State, Step
 from retrace.robot.drives import Drive, DriveLog
@@ -20,7 +20,7 @@ GIVE_UP_S = 60.0  # After standing this long, setting off again would take peopl
 
 
 def logged_jpeg(rgb: Array) -> bytes:
-    if is_noise(pictures.checked(rgb)):  # Shrunk, it would pass for a plain wall.
+    if is_noise(sampled(pictures.checked(rgb))):  # Shrunk, it would pass for a plain wall.
         raise RetraceError("the picture is noise")
     return pictures.to_jpeg(pictures.at_most(rgb, LOGGED_WIDTH_PX), 80)
 

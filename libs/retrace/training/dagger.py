@@ -191,7 +191,7 @@ class _Run:
             if shuffled := [paths[index] for index in rng.permutation(len(paths))]:
                 given = shuffled, self._cache, model, budget_bytes
                 pools.append(
-                    Pool(*given)
+                    Pool(*given, hard=self._recipe.is_hard(self._round))
                     if self._learner.is_matcher
                     else Clips(*given, augment=self._recipe.augment, recorded=recorded)
                 )

@@ -14,6 +14,7 @@ from retrace.navigation.model import Model, window
 from retrace.training.shards import Footage, TokenCache, read_shard
 
 TAUGHT_SHARE = 0.15  # Of live pictures: surveying a route matches keyframes to each other.
+NARROW_RAD = np.radians(85)
 EPISODE_GAP_M = 1000.0  # All routes lie on one line of arc, too far apart for a window to cross.
 
 
@@ -39,9 +40,16 @@ class Batch(NamedTuple):
 
 class Pool:
     def __init__(
-        self, shards: Sequence[Path], cache: TokenCache, model: Model, budget_bytes: int
+        self,
+        shards: Sequence[Path],
+        cache: TokenCache,
+        model: Model,
+        budget_bytes: int,
+        *,
+        hard: bool = False,
     ) -> None:
         """Take shards in order until the budget is full; always at least one."""
+        self._hard = hard
         columns: dict[str, list[Array]] = {}
         self._tokens = np.empty((0, TOKENS, WIDTH), np.int8)
         size = routes = 0
@@ -75,6 +83,9 @@ class Pool:
         live = np.where(labelled, rng.choice(self._live, size), rng.choice(self._taught, size))
         # The localiser is never exact, and it misjudges how far apart keyframes are.
         error_m = rng.normal(0, rng.choice([0.08, 0.25], (size, 1), p=[0.75, 0.25]))
+        # Through a narrow lens it is further out. A matcher that is not shown so only ever
+        # repeats the usual offsets, and cannot correct the localiser.
+        error_m *= 1 + self._hard * 1.5 * (frames["cameras"][live, :1] < NARROW_RAD)
         window_m = error_m + np.exp(rng.normal(0, 0.2, (size, 1))) * WINDOW_M
         further_m = rng.normal(0, (1.2, 5.0), (size, 2))
         wanted_m = frames["arcs_m"][live, None] + np.hstack([window_m, further_m])
