@@ -88,7 +88,7 @@ class _Run:
             if not any(map(self._samples, simulated or recorded)):
                 raise RetraceError("no route was found in any world; raise --worlds")
             samples = sum(map(self._samples, simulated + recorded))
-            self._learn(simulated, recorded, math.ceil(recipe.epochs * samples / recipe.batch))
+            self._learn(simulated, recorded, recipe.steps_in(self._round, samples))
             self._round += 1
             if group.leads:
                 self._finish_round(samples, sites)

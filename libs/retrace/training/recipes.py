@@ -1,5 +1,6 @@
 """Training settings, and the named recipes."""
 
+import math
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -87,6 +88,11 @@ class Recipe(Sources, Design, Resumable):
 
     def worlds_in(self, round_index: int) -> int:
         return self.worlds * (self.hard_round if self.is_hard(round_index) else 1)
+
+    def steps_in(self, round_index: int, samples: int) -> int:
+        # No later round comes back to the hard one's data, so it is given more passes.
+        epochs = self.epochs * (1.5 if self.is_hard(round_index) else 1)
+        return math.ceil(epochs * samples / self.batch)
 
     def student_share(self, round_index: int) -> float:
         """As the authors' code has it. Their text prints beta^round, which ends on the oracle."""
