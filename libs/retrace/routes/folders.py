@@ -10,7 +10,9 @@ from pathlib import Path
 from retrace.errors import RetraceError
 from retrace.routes import pictures
 from retrace.routes.frames import Reel, Shot
+from retrace.workers import ahead
 
+DECODERS = 2  # Threads. At 4 Hz every picture is looked at, and decoding is half the work.
 ROS2_SUFFIXES = (".db3", ".mcap")
 # The last three cannot be read. They count, to be refused by name: skipping one would lose a frame.
 SUFFIXES = (
@@ -30,11 +32,12 @@ SUFFIXES = (
 
 
 def open_pictures(paths: list[Path]) -> Reel:
-    shots = (
-        Shot(functools.partial(pictures.decode, path, str(path)), math.nan)
-        for path in in_natural_order(paths)
-    )
-    return Reel(shots, len(paths))
+    return Reel(ahead(_shot, in_natural_order(paths), DECODERS), len(paths))
+
+
+def _shot(path: Path) -> Shot:
+    rgb = pictures.decode(path, str(path))
+    return Shot(lambda: rgb, math.nan)
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:

@@ -18,6 +18,18 @@ STILL_SHIFT_PX = 0.1  # Below this, what differs is noise.
 NOISE_LEVELS = 1.0  # Of 255, after shrinking. Keeps a blank wall's noise from counting as motion.
 
 
+class Pace:
+    """Which frames, given in order, are worth a look."""
+
+    def __init__(self) -> None:
+        self._due_s = -math.inf
+
+    def is_due(self, time_s: float) -> bool:
+        if due := time_s >= self._due_s:
+            self._due_s = time_s + MIN_GAP_S
+        return due
+
+
 def select_keyframes(shots: Iterable[Shot]) -> Iterator[tuple[int, Array]]:
     """Yield (index, picture) for the first frame, each that has changed enough, and the last.
 
@@ -35,10 +47,9 @@ def select_keyframes(shots: Iterable[Shot]) -> Iterator[tuple[int, Array]]:
 
 def _candidates(shots: Iterable[Shot]) -> Iterator[tuple[int, Shot, bool]]:
     """The frames worth a look, each with its index and whether it is the last."""
-    due_s = -math.inf
+    pace = Pace()
     for index, (shot, following) in enumerate(itertools.pairwise(itertools.chain(shots, [None]))):
-        if shot and (following is None or shot.time_s >= due_s):
-            due_s = shot.time_s + MIN_GAP_S
+        if shot and (following is None or pace.is_due(shot.time_s)):
             yield index, shot, following is None
 
 

@@ -35,7 +35,7 @@ def open_recording(
     source: Source, *, topic: str | None = None, progress: bool = False
 ) -> Recording:
     """Every frame of a source, upright and undistorted. `topic` chooses among a bag's cameras."""
-    reel = open_reel(source, topic=topic, progress=progress)
+    reel = open_reel(source, topic=topic, progress=progress, sparse=False)
     return Recording((Frame(shot.picture(), shot.time_s) for shot in reel.shots), reel.hfov_deg)
 
 
@@ -44,11 +44,16 @@ def read_frames(source: Source, *, progress: bool = False) -> Iterator[Array]:
     return (frame.rgb for frame in open_recording(source, progress=progress).frames)
 
 
-def open_reel(source: Source, *, topic: str | None = None, progress: bool = False) -> Reel:
-    """As `open_recording`, for a reader that does not need every frame's pixels."""
+def open_reel(
+    source: Source, *, topic: str | None = None, progress: bool = False, sparse: bool = True
+) -> Reel:
+    """As `open_recording`, for a reader that does not need every frame's pixels.
+
+    A `sparse` video is quickest at teaching's pace. Its pictures must be asked for in order.
+    """
     if isinstance(source, str | os.PathLike):
         try:
-            reel = _open_path(Path(source), topic)
+            reel = _open_path(Path(source), topic, sparse)
         except OSError as error:
             raise RetraceError(f"cannot read {source} ({describe(error)}); give {KINDS}") from None
     elif isinstance(source, Iterable):
@@ -60,7 +65,7 @@ def open_reel(source: Source, *, topic: str | None = None, progress: bool = Fals
     return reel._replace(shots=_played(reel, progress))
 
 
-def _open_path(path: Path, topic: str | None) -> Reel:
+def _open_path(path: Path, topic: str | None, sparse: bool) -> Reel:
     # Each kind's library is imported only when needed, as they take a while.
     path.stat()
     if not (path.is_dir() or path.is_file()):
@@ -80,7 +85,7 @@ def _open_path(path: Path, topic: str | None) -> Reel:
         return folders.open_pictures([path])
     from retrace.routes.video import open_video
 
-    return open_video(path)
+    return open_video(path, sparse=sparse)
 
 
 def is_bag(path: Path) -> bool:

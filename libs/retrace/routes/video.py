@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import cv2
@@ -16,6 +17,7 @@ from retrace.errors import RetraceError
 from retrace.geometry import Array
 from retrace.routes import pictures
 from retrace.routes.frames import Reel, Shot
+from retrace.routes.skipping import can_skip, decode_sparsely
 
 # Only containers that hold their own pictures. A playlist would have FFmpeg open what it names.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,h264,hevc,yuv4mpegpipe"
@@ -24,7 +26,7 @@ END_SLACK_S = 0.3  # How far a whole file may stop short of the length that it s
 log = logging.getLogger(__name__)
 
 
-def open_video(path: Path) -> Reel:
+def open_video(path: Path, *, sparse: bool = False) -> Reel:
     # Any file with JPEGs inside it passes for Motion JPEG, so that one goes by its name.
     formats = CONTAINERS + ",mjpeg,jpeg_pipe" * (path.suffix.lower() in (".mjpeg", ".mjpg"))
     local_only = {"protocol_whitelist": "file", "format_whitelist": formats}
@@ -51,15 +53,32 @@ def open_video(path: Path) -> Reel:
     stream = max(streams, key=lambda each: each.width * each.height)  # Not a preview or depth.
     if not container.duration or container.format.name in ("mpegts", "mpeg", "ogg"):
         log.warning("%s states no length, so a cut in it cannot be seen; check its end", path)
-    return Reel(_shots(path, container, stream), stream.frames or None)
+    sparse = sparse and can_skip(container.format.name, stream.codec_context.name)
+    return Reel(_shots(path, container, stream, sparse), stream.frames or None)
 
 
-def _shots(path: Path, container: InputContainer, stream: av.VideoStream) -> Iterator[Shot]:
+def _shots(
+    path: Path, container: InputContainer, stream: av.VideoStream, sparse: bool
+) -> Iterator[Shot]:
+    again = _decoded_again(path)
+
+    def skipped(index: int) -> Array:
+        return next(shot for at, shot in again if at >= index).picture()
+
     with container:
         stream.thread_type = "AUTO"
         rate_hz = float(stream.guessed_rate or math.nan)
+        packets = _whole(container, stream)
+        frames = (
+            decode_sparsely(packets, stream)
+            if sparse
+            else (frame for packet in packets for frame in stream.decode(packet))
+        )
         try:
-            for index, frame in enumerate(_whole(container, stream)):
+            for index, frame in enumerate(frames):
+                if isinstance(frame, float):
+                    yield Shot(functools.partial(skipped, index), frame)
+                    continue
                 if index == 0:
                     display = _Display(frame, float(stream.sample_aspect_ratio or 1), path)
                 time_s = index / rate_hz if frame.pts is None else frame.time
@@ -72,8 +91,13 @@ def _shots(path: Path, container: InputContainer, stream: av.VideoStream) -> Ite
             ) from None
 
 
-def _whole(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
-    """Decode every frame. FFmpeg ends a cut file as quietly as a whole one, so check the end."""
+def _decoded_again(path: Path) -> Iterator[tuple[int, Shot]]:
+    """Opened only if a frame that was skipped is wanted after all."""
+    yield from enumerate(open_video(path).shots)
+
+
+def _whole(container: InputContainer, stream: av.VideoStream) -> Iterator[Any]:
+    """Every packet. FFmpeg ends a cut file as quietly as a whole one, so check the end."""
     stated_s = (container.duration or 0) / av.time_base
     if container.format.name == "avi":  # Whose duration FFmpeg scales to the bytes that are there.
         stated_s = float(stream.frames * (stream.time_base or 0))
@@ -85,7 +109,7 @@ def _whole(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Vid
             end_s = max(end_s, float((ticks + (packet.duration or 0)) * (packet.time_base or 0)))
         if packet.stream.index == stream.index:
             packets += packet.size > 0
-            yield from stream.decode(packet)
+            yield packet
     if end_s < stated_s - END_SLACK_S and not 0 < stream.frames <= packets:
         raise EOFError(f"it ends at {end_s:.1f} s of {stated_s:.1f} s")
 
