@@ -1,67 +1,71 @@
-"""`Navigator.step` on 640x360 frames, against the authors' tick."""
+"""A navigator at work: loading a route, ticking on it, and replaying a recording."""
 
-import time
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 
 import numpy as np
 
-from retrace.errors import RetraceError
-from retrace.evaluation.scenarios import Scenario
-from retrace.evaluation.suite import ROBOT_HEIGHT_M
-from retrace.files import PathLike
+from retrace.benchmarks.measure import Job, Reading, median_s, timed
 from retrace.geometry import Array
 from retrace.navigation.navigator import Navigator, State, Step
+from retrace.robot.replay import replay
+from retrace.routes import pictures
 from retrace.routes.recordings import FRAME_PERIOD_S
-from retrace.routes.route import teach
-from retrace.sim.body import Body
-from retrace.sim.catalogue import open_scene
-from retrace.sim.planner import Planner
-from retrace.sim.scene import Camera, Lighting
-from retrace.sim.seeds import world_seed
-from retrace.sim.teacher import Teacher
+from retrace.routes.route import Route
 
-PASSES = 5
+PASSES = 6
+UNSURE = State.SEARCHING, State.LOST
 
 
-def drive_frames(seed: int) -> list[Array]:
-    """The 640x360 frames of one drive in a generated world."""
-    world, camera = world_seed("evaluation", seed, 0), Camera(width_px=640, height_px=360)
-    with closing(open_scene(world)) as scene:
-        floor, rng = scene.floor_map(ROBOT_HEIGHT_M), np.random.default_rng(seed)
-        poses = Teacher().drive(Planner(floor, Scenario.clearance_m), Body(floor, 0.18), rng)
-        if poses is None:
-            raise RetraceError(f"the world of seed {seed} has no route; choose another --seed")
-        return [scene.render(pose, camera, Lighting()) for pose in poses]
+class Ticker:
+    """Shows one navigator folder after folder, on one clock."""
+
+    def __init__(self, navigate: Callable[[Array, float], Step]) -> None:
+        self._navigate = navigate
+        self._clock_s: Iterator[float] = itertools.count(0.0, FRAME_PERIOD_S)
+
+    def median_ms(self, folder: Path, passes: int, wanted: Collection[State]) -> Reading:
+        """Of the ticks in a wanted state, or of all if there were none. The note says which."""
+        frames = map(pictures.decode, passes * sorted(folder.iterdir()))  # Between ticks.
+        ticks = [timed(self._navigate, rgb, next(self._clock_s)) for rgb in frames]
+        ticks = [tick for tick in ticks if tick[0].state in wanted] or ticks
+        median_ms, slow_ms = np.percentile([1000 * seconds for _, seconds in ticks], (50, 95))
+        states = _states([step for step, _ in ticks])
+        return Reading(float(median_ms), f"95% within {slow_ms:.1f} ms, of {states}")
 
 
-def tick_times_ms(navigate: Callable[[Array, float], Step], frames: list[Array]) -> list[float]:
-    ticks = [timed(navigate, rgb, index * FRAME_PERIOD_S) for index, rgb in enumerate(frames)]
-    return [ms for step, ms in ticks if step.state is not State.ARRIVED]  # Which costs nothing.
+def journey(job: Job, path: Path, live: Path, elsewhere: Path) -> dict[str, Reading]:
+    """All from one navigator, as a long route takes most of a minute to load."""
+    navigator, load_s = timed(lambda: Navigator(Route.load(path), model=job.model))
+    ticker = Ticker(navigator.step)
+    return {
+        "load": Reading(load_s),
+        "tick": ticker.median_ms(live, PASSES, [State.FOLLOWING]),
+        "lost": ticker.median_ms(elsewhere, 2, UNSURE),
+    }
 
 
-def row(name: str, ours: float, baseline: float | None, unit: str) -> dict[str, Any]:
-    """The ratio is above 1 where we are better: less time, or more a second."""
-    ratio = baseline and (ours / baseline if unit.endswith("/s") else baseline / ours)
-    return {"name": name, "ours": ours, "baseline": baseline, "unit": unit, "ratio": ratio}
+def faint_tick(_job: Job, model: Path, path: Path, live: Path) -> Reading:
+    navigator = Navigator(Route.load(path), model=model)
+    return Ticker(navigator.step).median_ms(live, 1, [State.FOLLOWING])
 
 
-def time_tick(model: PathLike | None, seed: int) -> list[dict[str, Any]]:
-    """Medians over passes that alternate, so that a busy machine slows both sides alike."""
-    from retrace.benchmarks.authors import AuthorsTick  # Only this needs torch.
-
-    frames = drive_frames(seed)
-    route, authors = teach(frames), AuthorsTick().eval()
-    ours_ms, authors_ms = [], []
-    for _ in range(PASSES):
-        ours_ms += tick_times_ms(Navigator(route, model=model).step, frames)
-        authors_ms += [timed(authors)[1] for _ in range(5)][1:]
-    return [row("tick", float(np.median(ours_ms)), float(np.median(authors_ms)), "ms")]
+def growth(_job: Job, long: Reading, short: Reading) -> Reading:
+    return Reading(long.value / short.value, "the target is at most 1.5", long.peak_mb)
 
 
-def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """The result, and the milliseconds that it took."""
-    began_s = time.perf_counter()
-    result = work(*arguments)
-    return result, 1000 * (time.perf_counter() - began_s)
+def replay_per_s(job: Job, path: Path, recording: Path) -> Reading:
+    steps: list[Step] = []
+
+    def work() -> None:
+        steps[:] = replay(Route.load(path), recording, model=job.model)
+
+    seconds = median_s(work)
+    return Reading(len(steps) / seconds, _states(steps))
+
+
+def _states(steps: list[Step]) -> str:
+    counts = Counter(step.state for step in steps)
+    return ", ".join(f"{count} {state}" for state, count in counts.most_common())
