@@ -118,8 +118,7 @@ def test_a_wheel_teaches_and_replays_with_no_extras(folder, tmp_path):
     assert (tmp_path / "site/retrace/evaluation/report.html.jinja").exists()
 
 
-def test_bench_gives_the_tick_as_a_ratio(cli, monkeypatch):
-    monkeypatch.setattr("retrace.benchmarks.tick.PASSES", 1)
+def test_bench_gives_the_tick_as_a_ratio(cli):
     (row,) = cli("bench", "tick")["rows"]
     assert (row["name"], row["unit"]) == ("tick", "ms")
     assert row["ratio"] == pytest.approx(row["baseline"] / row["ours"])
