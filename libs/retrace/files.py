@@ -158,7 +158,14 @@ def stamps(paths: Iterable[Path]) -> list[tuple[Path, int, int]]:
 
 def default_home() -> Path:
     """Where all state lives."""
-    return Path(os.environ.get("RETRACE_HOME") or "~/.retrace").expanduser().absolute()
+    return absolute(os.environ.get("RETRACE_HOME", "").strip() or "~/.retrace")
+
+
+def absolute(path: PathLike) -> Path:
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        raise RetraceError(f"{path} is in no known home folder; write the path in full") from None
 
 
 def checked_name(name: str, kind: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from retrace.errors import RetraceError
-from retrace.files import Record, default_home, reading
+from retrace.files import Record, absolute, default_home, reading
 from retrace.workers import core_count
 
 # Offsets from the base port. Workers take one each from theirs on.
@@ -47,13 +47,13 @@ class Settings(Record):
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         """Services do not run in the folder where the user typed it."""
-        return path and path.expanduser().absolute()
+        return path and absolute(path)
 
     @field_validator("store", "model")
     @classmethod
     def _absolute_if_folder(cls, text: str) -> str:
         is_folder = text not in ("", "default") and "://" not in text
-        return str(Path(text).expanduser().absolute()) if is_folder else text
+        return str(absolute(text)) if is_folder else text
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -61,7 +61,8 @@ class Settings(Record):
         values: dict[str, Any] = {
             name: value
             for name in cls.model_fields
-            if (value := os.environ.get(f"RETRACE_{name.upper()}"))
+            # A file of variables from Windows ends each value with a carriage return.
+            if (value := os.environ.get(f"RETRACE_{name.upper()}", "").strip())
         }
         try:
             given = cls(**values)
