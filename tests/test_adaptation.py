@@ -199,7 +199,7 @@ def test_bad_settings_are_refused_before_anything_is_written(refusal, tmp_path, 
 
 def test_a_damaged_corrector_is_refused(tmp_path):
     PoseCorrector(np.full((3, 3), np.nan)).save(path := tmp_path / "corrector")
-    with pytest.raises(RetraceError, match="no sound pose corrector"):
+    with pytest.raises(RetraceError, match="holds no sound"):
         PoseCorrector.load(path)
     path.write_bytes(path.read_bytes()[:40])
     with pytest.raises(RetraceError, match="cannot read"):
