@@ -214,6 +214,15 @@ def test_far_detail_is_thinned_with_no_hole_and_no_thin_leg_lost():
     assert legs_seen >= 2
 
 
+def test_finely_modelled_thin_poles_are_still_seen_nearby(rng):
+    outline = np.column_stack([np.full(200, 0.005), np.linspace(0, 1, 200)])
+    pole = trimesh.creation.revolve(outline, sections=12)
+    mesh = mesh_of(*(pole.copy().apply_translation((0, y, 0)) for y in rng.uniform(-0.8, 0.8, 16)))
+    for x_m in (-1.2, -2.3, -3.5):
+        drawn_m, whole_m = depths_m(mesh, np.array([x_m, 0, 0]))
+        assert np.count_nonzero(drawn_m) > 0.7 * np.count_nonzero(whole_m) > 0
+
+
 def test_leaving_out_what_walls_hide_changes_no_depth(drive, monkeypatch):
     camera, found = Camera(100, 0.5, -10, 203, 117, 8), []
 

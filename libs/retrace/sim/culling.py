@@ -11,7 +11,7 @@ from retrace.sim.occlusion import hidden
 from retrace.sim.topology import Shells, boxes, groups, weld
 
 TILE_M = 1.0
-CELL_PX = 1.0  # The most that a cell of a tile's level of detail may span in the picture.
+CELL_PX = 2.0  # The most that a cell may span. Vertices move to its middle, so by about half.
 WORTHWHILE = 0.8  # A tile gains a level only if that leaves under this share of its triangles.
 FEW_TRIANGLES = 20_000  # Levels of detail would take longer to make than they save.
 BANDS_M = (2.0, 5.0)  # Depths at which to stop, and see what has been hidden so far.
