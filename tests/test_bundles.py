@@ -92,6 +92,17 @@ def test_a_damaged_bundle_is_refused_by_file(name, tmp_path):
         Model(folder)
 
 
+@pytest.mark.parametrize(
+    "change", [{"token_grid": (6, 10)}, {"window_m": (0.0,)}, {"policy_inputs": ("poses",)}]
+)
+def test_a_manifest_that_does_not_fit_its_graphs_is_refused_by_file(change, tmp_path):
+    whole = Bundle()
+    files = {name: whole.read(name) for name in whole.manifest.sha256}
+    folder = write_bundle(tmp_path / "model", whole.manifest.model_copy(update=change), files)
+    with pytest.raises(RetraceError, match=str(folder)):
+        Model(folder).warm_up()
+
+
 def test_a_policy_gets_the_inputs_and_state_that_its_bundle_declares(route, drive, tmp_path):
     counter = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 18]>

@@ -22,6 +22,7 @@ WEIGHTS_FILE = "weights.safetensors"
 ENCODER_FILE = "encoder.safetensors"
 PLACES_FILE = "places.safetensors"
 ENCODER_DIR_VARIABLE = "RETRACE_ENCODER_DIR"
+MATCHER_PATCH_PX = 16
 MAX_FILE_BYTES = 2**30
 MAX_STATE_VALUES = 2**24
 
@@ -67,6 +68,13 @@ class Manifest(Header):
     def _state_fits_in_memory(self) -> "Manifest":
         if any(math.prod(shape) > MAX_STATE_VALUES for shape in self.policy_state.values()):
             raise ValueError(f"a policy_state has over {MAX_STATE_VALUES:,} values")
+        return self
+
+    @model_validator(mode="after")
+    def _tokens_tile_the_picture(self) -> "Manifest":
+        tiled_px = tuple(MATCHER_PATCH_PX * tokens for tokens in self.token_grid)
+        if not self.subgoals and tiled_px != self.picture_px:
+            raise ValueError("its token_grid does not fit its picture_px")
         return self
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import onnxruntime
 import safetensors.numpy
 
-from retrace.errors import RetraceError, describe
-from retrace.files import PathLike, make_folder
+from retrace.files import PathLike, make_folder, reading
 from retrace.geometry import Array
 from retrace.navigation.bundle import ENCODER_FILE, PLACES_FILE, WEIGHTS_FILE, Bundle
 from retrace.navigation.control import follow, head_for
@@ -228,19 +227,17 @@ class _Graph:
         options.log_severity_level = 4
         if single:
             options.add_free_dimension_override_by_name("B", 1)
-        try:
+        self._blamed = functools.partial(reading, bundle.folder / name, "export the model again")
+        with self._blamed():
             arrays = safetensors.numpy.load(weights)
             names = list(bundle.manifest.initialisers[name])
             # ONNX Runtime borrows these, so they must live as long as the session does.
             self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(arrays[key]) for key in names]
             options.add_external_initializers(names, self._weights)
             self._session = onnxruntime.InferenceSession(graph, options, providers)
-        except Exception as error:  # Neither library's errors share a base class.
-            raise RetraceError(
-                f"cannot load {bundle.folder / name} ({describe(error)}); export the model again"
-            ) from None
         self._outputs = [output.name for output in self._session.get_outputs()]
         self.provider: str = self._session.get_providers()[0]
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
-        return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
+        with self._blamed():  # Its manifest may promise inputs that it does not take.
+            return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
