@@ -15,7 +15,7 @@ from rosbags.typesys import Stores, get_typestore
 from retrace.benchmarks.measure import Job
 from retrace.evaluation.scenarios import Scenario
 from retrace.evaluation.suite import ROBOT_HEIGHT_M, plan_jobs, taught_robot
-from retrace.geometry import Array
+from retrace.geometry import Array, compose
 from retrace.routes import pictures
 from retrace.routes.frames import FRAME_PERIOD_S
 from retrace.routes.route import Route, teach
@@ -25,25 +25,33 @@ from retrace.sim.catalogue import open_scene
 from retrace.sim.planner import Planner
 from retrace.sim.scene import Camera, Lighting, Scene
 from retrace.sim.seeds import MAX_SEED, world_seed
+from retrace.sim.sensor import Sensor
 from retrace.sim.teacher import Teacher
 
 DRIVE_FRAMES = 100
 LIVE_FRAMES = 40  # Short of the end of any route here, as a tick after arrival costs nothing.
+BESIDE = np.array([0.03, 0.06, 0.04])
 WORLDS_APART = 1001  # Between drives, which leaves each room to pass over worlds with no route.
 CLIP_S, CLIP_HZ, BAG_HZ, CLIP_PX = 5, 30, 15, (1280, 720)
 
 
 def drives(job: Job) -> dict[str, Any]:
-    """Folders of 640x360 frames from four worlds. `live` is the start of the first of `taught`."""
-    camera, worlds = Camera(width_px=640, height_px=360), []
+    """Folders of 640x360 frames from four worlds. `live` repeats the start of the first.
+
+    It is a little beside the route, in other light and with a sensor's noise, as a robot would be.
+    """
+    camera, worlds, rng = Camera(width_px=640, height_px=360), [], np.random.default_rng(job.seed)
     folders = [job.folder / str(index) for index in range(4)]
     for index, folder in enumerate(folders):
         world, scene, poses = open_drive(job.seed, index)
         with closing(scene):
             frames = (scene.render(pose, camera, Lighting()) for pose in poses[:DRIVE_FRAMES])
             _write_folder(folder, map(pictures.to_jpeg, frames))
+            if index == 0:
+                beside, later = compose(poses[:LIVE_FRAMES], BESIDE), Lighting().later(rng)
+                frames = (Sensor().capture(scene.render(p, camera, later), rng) for p in beside)
+                live = _write_folder(job.folder / "live", map(pictures.to_jpeg, frames))
         worlds.append(world)
-    live = _write_folder(job.folder / "live", itertools.islice(_looped(folders[0]), LIVE_FRAMES))
     return {"world": worlds[0], "taught": folders[:3], "live": live, "elsewhere": folders[3]}
 
 

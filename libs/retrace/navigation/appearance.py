@@ -17,6 +17,7 @@ SHIFT_COLUMNS = 3
 STATISTICS_KEYFRAMES = 200
 ADAPTING_M = 25.0
 CHUNK = 64
+SHORTLIST = 96  # Of more keyframes, only so many with the likeliest gist are scored in full.
 _THREADS = ThreadpoolController()
 
 
@@ -41,9 +42,11 @@ class Appearance:
         # Each keyframe ready to be multiplied, in 8 bits, with the size of its step.
         self._keys = np.empty((len(keyframe_tokens), keyframe_tokens[0].size), np.int8)
         self._steps = np.empty(len(keyframe_tokens), np.float32)
+        self._gists = np.empty((len(keyframe_tokens), 2 * sample.shape[-1]), np.float32)
         for start in range(0, len(keyframe_tokens), CHUNK):
             keys = _centred(keyframe_tokens[(chunk := slice(start, start + CHUNK))]) - self._mean
-            keys = self._by_column(keys * self._whiten(keys)[1])
+            keys *= self._whiten(keys)[1]
+            self._gists[chunk], keys = _gists(keys), self._by_column(keys)
             self._steps[chunk] = np.abs(keys).max(1) / 127 + 1e-12
             self._keys[chunk] = np.rint(keys / self._steps[chunk, None])
 
@@ -51,8 +54,18 @@ class Appearance:
     def scores(self, tokens: Array, keyframes: Array) -> Array:
         """About 0.05 for another place, and 0.1 to 0.4 for the same one."""
         query, scales = self._whiten(_centred(tokens) - self._live_mean)
+        query *= scales
+        if len(keyframes) <= SHORTLIST:
+            return self._scored(query, keyframes)
+        best = np.argpartition((self._gists @ _gists(query[None])[0])[keyframes], -SHORTLIST)
+        scored = self._scored(query, keyframes[best := best[-SHORTLIST:]])
+        scores = np.full(len(keyframes), scored.min())
+        scores[best] = scored
+        return scores
+
+    def _scored(self, query: Array, keyframes: Array) -> Array:
         columns = self._across.shape[1]
-        shifted = self._down @ (query * scales).reshape(self._down.shape[1], -1)
+        shifted = self._down @ query.reshape(self._down.shape[1], -1)
         queries = self._by_column(shifted).reshape(len(shifted) * columns, -1)
         scores = []
         for start in range(0, len(keyframes), CHUNK):
@@ -83,6 +96,13 @@ def _centred(tokens: Array) -> Array:
     floats = tokens.astype(np.float32)
     floats -= np.full((1, tokens.shape[-2]), 1 / tokens.shape[-2], np.float32) @ floats
     return floats
+
+
+def _gists(pictures: Array) -> Array:
+    """The sums of each picture's upper and lower tokens, which a turn changes little."""
+    return (
+        pictures.reshape(len(pictures), 2, -1, pictures.shape[-1]).sum(2).reshape(len(pictures), -1)
+    )
 
 
 def _shifts(cells: int, reach: int, blur: float) -> Array:

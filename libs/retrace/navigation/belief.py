@@ -15,8 +15,7 @@ from retrace.navigation.trust import JUMP_M, Trust
 BIN_M = 0.04
 MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
 BAND_M, BAND_KEYFRAMES = 1.0, 5  # Each way, whichever is longer.
-SCORED_IN_BAND, SCORED_ON_ROUTE = 16, 1000
-APPEARANCE_POWER = 5.0
+SCORED_IN_BAND = 16
 
 
 class Belief:
@@ -50,27 +49,32 @@ class Belief:
             band_m = max(BAND_M, BAND_KEYFRAMES * spacing_m)
             centre_m = min(max(self.arc_m + expected_m, self._bins_m[0]), self._bins_m[-1])
             first, end = self._bins_m.searchsorted((centre_m - band_m, centre_m + band_m))
-        sources = np.arange(first, end) - self._first_bin + reach
+        # `moved` begins `reach` bins before the old band. Take the new band from it.
+        self._chances, offset = np.zeros(end - first), self._first_bin - reach - first
+        kept = moved[max(0, -offset) : max(0, end - first - offset)]
+        self._chances[max(0, offset) :][: len(kept)] = kept
         self._first_bin, self._ticks = first, self._ticks + 1
-        self._chances = np.interp(sources, np.arange(len(moved)), moved, 0, 0)
         if self._trust.held:
-            self._chances += 1e-4 / len(sources)
+            self._chances += 1e-4 / len(self._chances)
         else:
             # What the last view of a sweep looked like says little of the next.
-            kept = self._trust.plausible and not sweeping
-            self._chances += (0.002 if kept else 0.1 + sweeping) * self._prior(
+            keeps = self._trust.plausible and not sweeping
+            self._chances += (0.002 if keeps else 0.1 + sweeping) * self._prior(
                 8 if sweeping else 40
             )
         self._weigh(1.0)
 
     def keyframes_to_score(self) -> Array:
+        if not self._trust.held:
+            return np.arange(len(self._arcs_m))
         places_m = *self._bins()[[0, -1]], self.arc_m, self.hint_m
         first, last, *always = window(self._arcs_m, 0.0, places_m).tolist()
-        stride = 1 + (last - first) // (SCORED_IN_BAND if self._trust.held else SCORED_ON_ROUTE)
+        stride = 1 + (last - first) // SCORED_IN_BAND
         return np.array(sorted({*range(first + self._ticks % stride, last + 1, stride), *always}))
 
     def weigh_appearance(self, keyframes: Array, scores: Array) -> None:
-        self._weigh(np.interp(self._bins(), self._arcs_m[keyframes], scores) ** APPEARANCE_POWER)
+        scores = np.interp(self._bins(), self._arcs_m[keyframes], scores)
+        self._weigh(scores * np.square(scores * scores))  # The fifth power, without pow's cost.
 
     def weigh_matches(self, positions_m: Array, spreads_m: Array, near_logits: Array) -> None:
         """Each matched keyframe puts the robot at a position."""
@@ -79,11 +83,16 @@ class Belief:
         position_m = weights @ positions_m
         # The keyframes' errors go together, so five of them are hardly surer than the best one.
         spread_m = 0.03 + weights @ (spreads_m + np.abs(positions_m - position_m))
-        peak = np.exp(-np.abs(self._bins() - position_m) / spread_m) / spread_m
         near = 1 / (1 + math.exp(min(20, 3 - near_logits.max())))
-        # A place that the matcher rejects makes way, so that a search tries another next.
-        rejected = (np.abs(self._bins() - self.arc_m) < 0.5) & (not self._trust.held)
-        self._weigh(near * peak + (1.02 - near) * np.where(rejected, 0.5, 1.0))
+        bins_m = self._bins()
+        likelihood, peak = (
+            np.full(len(bins_m), 1.02 - near),
+            _about(bins_m, position_m, 12 * spread_m),
+        )
+        if not self._trust.held:  # A place that the matcher rejects makes way for the next.
+            likelihood[_about(bins_m, self.arc_m, 0.5)] *= 0.5
+        likelihood[peak] += near * np.exp(-np.abs(bins_m[peak] - position_m) / spread_m) / spread_m
+        self._weigh(likelihood)
 
     def learn_slip(self, advance_m: float, moved_m: float) -> None:
         if self._trust.plausible and abs(advance_m) < JUMP_M:
@@ -96,8 +105,9 @@ class Belief:
 
     def _prior(self, hint_odds: float = 40) -> Array:
         """Anywhere, but most likely at the hint: where two places look alike, that one wins."""
-        hinted = np.exp(-0.5 * ((self._bins_m - self.hint_m) / 0.3) ** 2)
-        return np.asarray((1 + hint_odds * hinted) / (1 + hint_odds * hinted).sum())
+        odds, near = np.ones(len(self._bins_m)), _about(self._bins_m, self.hint_m, 1.5)
+        odds[near] += hint_odds * np.exp(-0.5 * ((self._bins_m[near] - self.hint_m) / 0.3) ** 2)
+        return odds / odds.sum()
 
     def _weigh(self, likelihood: Array | float) -> None:
         self._chances = self._chances * likelihood
@@ -105,3 +115,7 @@ class Belief:
         best = int(self._chances.argmax())
         peak = slice(max(0, best - 4), best + 5)
         self.arc_m = float(self._bins()[peak] @ self._chances[peak] / self._chances[peak].sum())
+
+
+def _about(bins_m: Array, centre_m: float, reach_m: float) -> slice:
+    return slice(*bins_m.searchsorted((centre_m - reach_m, centre_m + reach_m)))

@@ -9,7 +9,7 @@ import numpy as np
 from retrace.geometry import Array, compose, relative
 from retrace.navigation.model import Sight
 
-SCALE_LIMITS = (0.45, 2.0)
+SCALE_LIMITS, SCALE_SPREAD = (0.25, 2.0), 0.35
 # Variance for each metre driven: position, heading and scale. And of heading, for each radian.
 PER_M = np.array([0.07, 0.07, 0.06, 0.08]) ** 2
 PER_RAD = 0.04**2
@@ -22,7 +22,7 @@ class Reckoner:
         self.pose = np.zeros(3)
         # Chain metres for each metre driven. A wide, bare space makes steps look far too short.
         self.scale = 1.0
-        self._covariance = np.diag([1, 1, 1, 0.2**2])
+        self._covariance = np.diag([1, 1, 1, SCALE_SPREAD**2])
         self._turn_rad = 0.0
 
     @property

@@ -1,20 +1,25 @@
 """What a model makes of a route at load: each keyframe's tokens, and how far along it lies."""
 
 import math
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
+import cv2
 import numpy as np
 from tqdm import tqdm
 
 from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative, wrap
 from retrace.navigation.camera import is_blank, small_grey
-from retrace.navigation.model import MAX_VIEW_HFOV_DEG, PHONE_LIFT, Model
+from retrace.navigation.model import MAX_THREADS, MAX_VIEW_HFOV_DEG, PHONE_LIFT, Model
 from retrace.routes.pictures import Lens
 from retrace.routes.route import Route
+from retrace.workers import ahead
 
 STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
+T = TypeVar("T")
 RUN_ON_M = 100.0  # Past both ends of the route.
 _STRETCH_M = np.linspace(-0.8, 0.8, 161)
 _STRETCH_COSTS = 0.02 * _STRETCH_M**2
@@ -41,17 +46,18 @@ class Survey:
         self.by_phone = self.live_zoom > 1.25
         self.source_indices = np.array(route.source_indices, float)  # As np.interp wants them.
         self.blank = np.empty(len(route), bool)  # Or all but blank.
-        for start in tqdm(
-            range(0, len(route), BATCH), "encoding the route", delay=2, disable=not progress
-        ):
-            batch = range(start, min(start + BATCH, len(route)))
-            views = [model.view(route.picture(index), taught_zoom) for index in batch]
-            tokens = model.encode_views(views)
-            if start == 0:
+
+        def read(batch: Array) -> tuple[Array, Array]:
+            views = [model.view(route.picture(index), taught_zoom) for index in batch.tolist()]
+            self.blank[batch] = [is_blank(small_grey(view), 3) for view in views]
+            return batch, model.encode_views(views)
+
+        for batch, tokens in _in_batches(read, len(route), "encoding the route", progress):
+            if batch[0] == 0:
                 self.tokens = np.empty((len(route), *tokens.shape[1:]), tokens.dtype)
-            self.tokens[start : start + BATCH] = tokens
-            self.blank[start : start + BATCH] = [is_blank(small_grey(v), 3) for v in views]
-        self._lay_out(*self._steps(model))
+            self.tokens[batch] = tokens
+        matches = _in_batches(self._match, len(route), "measuring the route", progress)
+        self._lay_out(*self._steps(np.concatenate(list(matches)).astype(float)))
 
     def live_view(self, rgb: Array) -> Array:
         return self.model.view(rgb, self.live_zoom, PHONE_LIFT * self.by_phone)
@@ -82,31 +88,23 @@ class Survey:
     def arc_of_frame(self, frame: int) -> float:
         return float(np.interp(frame, self.source_indices, self.arcs_m))
 
-    def _steps(self, model: Model) -> tuple[Array, Array]:
+    def _match(self, batch: Array) -> Array:
+        """Keyframes against their neighbours: (distance, turn), the spread of each, nearness."""
+        others = np.clip(batch[:, None] + (-1, 1, -HOP, HOP), 0, len(self.tokens) - 1)
+        sight = self.model.match(
+            self.tokens[batch], self.tokens[others], self.hfov_rad.repeat(len(batch))
+        )
+        x_m, y_m, turns_rad = np.moveaxis(sight.poses, -1, 0)
+        distances_m = np.where(np.abs(turns_rad) < 0.3, x_m, np.hypot(x_m, y_m) * np.sign(x_m))
+        return np.dstack([distances_m, turns_rad, sight.spreads[..., ::2], sight.near_logits])
+
+    def _steps(self, matched: Array) -> tuple[Array, Array]:
         """How far the teacher drove and turned from each keyframe to the next."""
-        count, parts = len(self.tokens), []
-        for start in range(0, count, BATCH):
-            batch = np.arange(start, min(start + BATCH, count))
-            others = np.clip(batch[:, None] + (-1, 1, -HOP, HOP), 0, count - 1)
-            sight = model.match(
-                self.tokens[batch], self.tokens[others], self.hfov_rad.repeat(len(batch))
-            )
-            # As (distance, turn), the spread of each, and whether they are near at all.
-            distances_m = np.hypot(*sight.poses.T[:2]).T * np.sign(sight.poses[..., 0])
-            distances_m = np.where(
-                np.abs(sight.poses[..., 2]) < 0.3, sight.poses[..., 0], distances_m
-            )
-            parts.append(
-                np.dstack(
-                    [distances_m, sight.poses[..., 2], sight.spreads[..., ::2], sight.near_logits]
-                )
-            )
-        matched = np.concatenate(parts).astype(float)
         # Each step is seen from both its ends, which cancels the matcher's bias.
         back = (-1, -1, 1, 1, 1)
         steps = (matched[:-1, 1] + matched[1:, 0] * back) / 2
         hops = (matched[:-HOP, 3] + matched[HOP:, 2] * back) / 2
-        if count == 1:
+        if len(matched) == 1:
             return np.zeros(0), np.zeros(0)
         seen_m, turns_rad = (_agreed(steps[:, c::2], hops[:, c::2], hops[:, 4] > 2) for c in (0, 1))
         seen_m, spreads_m = np.maximum(seen_m, 0), steps[:, 2]
@@ -141,6 +139,13 @@ class Survey:
         tangents = np.pad(steps, ((1, 0), (0, 0))) + np.pad(steps, ((0, 1), (0, 0)))
         tangents[:, 0] += 0.02
         self._tangents = tangents / np.linalg.norm(tangents, axis=1, keepdims=True)
+
+
+def _in_batches(work: Callable[[Array], T], count: int, doing: str, progress: bool) -> Iterable[T]:
+    """In as many threads as OpenCV has, which is one in a process that is one of many."""
+    batches = np.split(np.arange(count), range(BATCH, count, BATCH))
+    results = ahead(work, batches, min(cv2.getNumThreads(), MAX_THREADS))
+    return tqdm(results, doing, len(batches), delay=2, disable=not progress)
 
 
 def _agreed(steps: Array, hops: Array, usable: Array) -> Array:
