@@ -16,7 +16,7 @@ demo *args: (install "sim")
 train recipe="quick" *args: (install "train")
     @retrace train --out "runs/$1" "$@"
 
-# Run benchmarks: tick, faint, services, queue, scaling
+# Run the benchmarks: all, or those named
 bench *args: (install "services")
     @retrace bench "$@"
 

@@ -91,7 +91,7 @@ class Recipe(Sources, Design, Resumable):
 
     def steps_in(self, round_index: int, samples: int) -> int:
         # No later round comes back to the hard one's data, so it is given more passes.
-        epochs = self.epochs * (1.5 if self.is_hard(round_index) else 1)
+        epochs = self.epochs * (2 if self.is_hard(round_index) else 1)
         return math.ceil(epochs * samples / self.batch)
 
     def student_share(self, round_index: int) -> float:
