@@ -100,7 +100,7 @@ def test_a_manifest_that_does_not_fit_its_graphs_is_refused_by_file(change, tmp_
     files = {name: whole.read(name) for name in whole.manifest.sha256}
     folder = write_bundle(tmp_path / "model", whole.manifest.model_copy(update=change), files)
     with pytest.raises(RetraceError, match=str(folder)):
-        Model(folder).warm_up()
+        Model(folder)
 
 
 def test_a_policy_gets_the_inputs_and_state_that_its_bundle_declares(route, drive, tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import retrace
 from retrace import Navigator, RetraceError
 from retrace.geometry import wrap
+from retrace.navigation.appearance import SHORTLIST, Appearance
 from retrace.navigation.pursuit import Track
 from retrace.sim.oracle import Oracle
 from retrace.sim.scene import Camera
@@ -35,6 +36,21 @@ def test_it_repeats_from_anywhere_on_the_route(start, turn_rad, route, drive):
     steps, pose = repeat(Navigator(route), drive, drive.poses[start] + (0.05, 0.05, turn_rad))
     assert steps[-1].state == "arrived"
     assert np.linalg.norm(pose[:2] - drive.poses[-1, :2]) < 0.3
+
+
+def test_a_search_of_many_keyframes_scores_the_best_as_a_full_one_does(route, drive, rng):
+    model = retrace.Model.shared()
+    taught = model.encode([route.picture(index) for index in range(len(route))])
+    tokens = np.concatenate([taught, rng.permuted(taught.repeat(6, axis=0), axis=1), taught[:1]])
+    appearance, every = Appearance(tokens, model.manifest.token_grid), np.arange(len(tokens))
+    assert len(tokens) > 2 * SHORTLIST
+    for pose in drive.poses[10::15]:
+        (live,) = model.encode([drive.look(pose + np.array([0.05, 0.05, 0.15]))])
+        parts = np.array_split(every, 1 + len(every) // SHORTLIST)
+        full = np.concatenate([appearance.scores(live, part) for part in parts])
+        quick = appearance.scores(live, every)
+        assert quick.argmax() == full.argmax()
+        assert quick.max() == pytest.approx(full.max(), rel=1e-4)
 
 
 def test_it_repeats_with_another_lens_shape_and_robot(route, drive):

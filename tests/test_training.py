@@ -12,13 +12,15 @@ import torch
 
 from retrace import Model, RetraceError
 from retrace.navigation.bundle import SHIPPED
+from retrace.routes import pictures
+from retrace.training import dagger
 from retrace.training.collect import Task, collect
 from retrace.training.learner import Learner
 from retrace.training.losses import MATCHED, _point_matches
 from retrace.training.pool import Pool
 from retrace.training.recipes import Recipe, load_recipe
 from retrace.training.run import RunFolder
-from retrace.training.shards import TokenCache, read_shard
+from retrace.training.shards import TokenCache, count_samples, read_shard
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +60,49 @@ def test_a_shard_holds_whole_episodes_that_student_and_oracle_shared(task):
         driven_m = np.linalg.norm(np.diff(repeat.poses[:, :2], axis=0), axis=1)[~episode.shoved[1:]]
         assert driven_m.max() < 0.12
     assert 0.35 < np.concatenate([episode.by_student for episode in episodes]).mean() < 0.65
+
+
+def test_a_hard_task_lifts_the_view_of_a_robot_taught_by_phone(task, tmp_path):
+    hard = replace(task, world=900_007, episodes=4, shard=tmp_path / "h.shard", hard=True)
+    episodes = read_shard(collect(hard))
+    lifted = [
+        e for e in episodes if e.repeat.mounts[0, 1] > np.radians(e.repeat.camera.pitch_deg + 5)
+    ]
+    assert lifted
+    for episode in lifted:
+        assert episode.repeat.camera.hfov_deg < 90
+        assert pictures.decode(episode.repeat.jpegs[0]).shape == (126, 224, 3)
+
+
+def test_only_the_last_of_several_rounds_of_the_matcher_is_hard():
+    recipe = load_recipe("default")
+    assert [recipe.worlds_in(index) for index in range(5)] == [140, 140, 140, 140, 420]
+    assert recipe.steps_in(4, 6400) == 2 * recipe.steps_in(3, 6400)
+    assert not load_recipe("default", rounds=1).is_hard(0)
+    assert not load_recipe("default", architecture="faint").is_hard(4)
+
+
+def test_a_hard_round_learns_from_its_own_worlds_and_counts_all(tmp_path, monkeypatch):
+    pools, make = [], dagger.Pool
+    monkeypatch.setattr(
+        dagger, "Pool", lambda shards, *a, **k: pools.append((shards, k)) or make(shards, *a, **k)
+    )
+    sizes = {"worlds": 1, "episodes": 1, "epochs": 0.1, "validation_routes": 0, "workers": 1}
+    log = dagger.train(Recipe(rounds=2, hard_round=2, **sizes), tmp_path).log
+    assert [(sorted(s.stem for s in shards), given["hard"]) for shards, given in pools] == [
+        (["00-00000"], False),
+        (["01-00000", "01-00001"], True),
+    ]
+    assert log.rounds[-1].samples == sum(map(count_samples, tmp_path.glob("shards/*")))
+
+
+def test_the_token_cache_finds_the_room_of_deleted_files(task, tmp_path):
+    cache, model = TokenCache(tmp_path, 10**9), Model.shared()
+    cache.put(task.shard, model, np.zeros((300, 60, 192), np.int8))
+    assert cache.room_bytes() < 10**9 - 3e6
+    cache.path(task.shard, model).unlink()
+    cache.recount()
+    assert cache.room_bytes() == 10**9
 
 
 def test_a_task_done_twice_gives_the_same_shard(task, tmp_path):

@@ -26,7 +26,7 @@ ONLY_BY_NAME = ("queue", "scaling")
 
 
 def add_commands(commands: Commands) -> None:
-    bench = commands.add_parser("bench", help="time things against a baseline in the same run")
+    bench = commands.add_parser("bench")
     bench.add_argument(
         "names",
         nargs="*",

@@ -100,9 +100,7 @@ def _centred(tokens: Array) -> Array:
 
 def _gists(pictures: Array) -> Array:
     """The sums of each picture's upper and lower tokens, which a turn changes little."""
-    return (
-        pictures.reshape(len(pictures), 2, -1, pictures.shape[-1]).sum(2).reshape(len(pictures), -1)
-    )
+    return np.hstack([half.sum(1) for half in np.array_split(pictures, 2, axis=1)])
 
 
 def _shifts(cells: int, reach: int, blur: float) -> Array:

@@ -80,6 +80,9 @@ class Model:
         if subgoals and subgoals.places_px:
             weights = bundle.read(PLACES_FILE)
             self._heads["places"] = _Graph(bundle, "places.onnx", weights, providers)
+        if self.provider != _TENSORRT:  # Which takes minutes, so its user chooses when.
+            with reading(bundle.folder, "its manifest does not fit its graphs; export it again"):
+                self.warm_up()
 
     @property
     def provider(self) -> str:
@@ -227,8 +230,7 @@ class _Graph:
         options.log_severity_level = 4
         if single:
             options.add_free_dimension_override_by_name("B", 1)
-        self._blamed = functools.partial(reading, bundle.folder / name, "export the model again")
-        with self._blamed():
+        with reading(bundle.folder / name, "export the model again"):
             arrays = safetensors.numpy.load(weights)
             names = list(bundle.manifest.initialisers[name])
             # ONNX Runtime borrows these, so they must live as long as the session does.
@@ -239,5 +241,4 @@ class _Graph:
         self.provider: str = self._session.get_providers()[0]
 
     def __call__(self, **inputs: Array) -> dict[str, Array]:
-        with self._blamed():  # Its manifest may promise inputs that it does not take.
-            return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
+        return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))

@@ -80,7 +80,8 @@ class Survey:
         arcs_m = near_m + _STRETCH_M
         x_m, y_m, yaw_rad = self.poses_at(arcs_m).T[:, None] - poses.T[..., None]
         turn_m = 0.3 * (not any_heading) * wrap(yaw_rad)
-        return arcs_m[(x_m * x_m + y_m * y_m + turn_m * turn_m + _STRETCH_COSTS).argmin(-1)]
+        costs: Array = x_m * x_m + y_m * y_m + turn_m * turn_m + _STRETCH_COSTS
+        return np.asarray(arcs_m[costs.argmin(-1)])
 
     def frame_at(self, arc_m: float) -> int:
         return round(float(np.interp(arc_m, self.arcs_m, self.source_indices)))
@@ -90,7 +91,7 @@ class Survey:
 
     def _match(self, batch: Array) -> Array:
         """Keyframes against their neighbours: (distance, turn), the spread of each, nearness."""
-        others = np.clip(batch[:, None] + (-1, 1, -HOP, HOP), 0, len(self.tokens) - 1)
+        others: Array = np.add.outer(batch, (-1, 1, -HOP, HOP)).clip(0, len(self.tokens) - 1)
         sight = self.model.match(
             self.tokens[batch], self.tokens[others], self.hfov_rad.repeat(len(batch))
         )

@@ -92,9 +92,8 @@ def recipe_for(arm: Arm, base: Recipe, out: Path, progress: bool) -> tuple[Recip
 
 def trained(recipe: Recipe, out: Path, progress: bool) -> Path:
     """The model of this recipe, which every study in the folder shares."""
-    name = (
-        f"{recipe.architecture}-{digest(recipe.model_dump_json(exclude=recipe.MACHINE_SETTINGS))}"
-    )
+    unused = recipe.MACHINE_SETTINGS | (set() if recipe.hard_round else {"hard_round"})
+    name = f"{recipe.architecture}-{digest(recipe.model_dump_json(exclude=unused))}"
     folder = RunFolder(out / "runs" / name)
     if not folder.final_model.exists():
         with closing(_SharingHost(out / "oracle", recipe, progress)) as host:

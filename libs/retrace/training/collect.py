@@ -245,17 +245,25 @@ class _Recorder:
         conditions, camera = self._conditions, self._conditions.camera
         if conditions.sways:
             pose, camera = camera.swayed(pose, self._rng)
-        view = View(pose, camera, conditions.lighting, self._floor.things)
+        # A lifted picture is the top of a taller one.
+        rows = camera.height_px + 2 * round(conditions.lift * camera.height_px)
+        view = View(pose, replace(camera, height_px=rows), conditions.lighting, self._floor.things)
         grain = draw_grain(3 * camera.width_px * camera.height_px, self._rng)
         return _Shot(self, view, sample, grain)
 
     def record(self, shot: _Shot, rgb: Array, depth_m: Array | None = None) -> bytes:
         pose, camera, _, things = shot.view
-        jpeg = pictures.to_jpeg(self._conditions.sensor.develop(rgb, shot.grain))
+        rows = self._conditions.camera.height_px
+        jpeg = pictures.to_jpeg(self._conditions.sensor.develop(rgb[:rows], shot.grain))
+        # To the losses a lifted picture is a pitched one, which is right to a third of a token.
+        lifted = (len(rgb) - rows) / camera.width_px * np.tan(np.radians(camera.hfov_deg) / 2)
+        camera = replace(camera, pitch_deg=camera.pitch_deg + np.degrees(np.arctan(lifted)))
         samples_m: Array = np.zeros(DEPTH_GRID[::-1])
         ranges_m = known_m = np.full(SECTORS, np.nan)
         if depth_m is not None:
-            samples_m = cv2.resize(depth_m, DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT)
+            samples_m = cv2.resize(
+                depth_m[:rows], DEPTH_GRID, interpolation=cv2.INTER_NEAREST_EXACT
+            )
             ranges_m = known_m = self._ranges_m(self._floor, pose)
             if len(self._known_floor.things) < len(things):
                 known_m = self._ranges_m(self._known_floor, pose)

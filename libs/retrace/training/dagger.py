@@ -84,14 +84,15 @@ class _Run:
             if group.leads:
                 self._collect(tasks)
             group.wait()
-            simulated = [task.shard for task in tasks]
+            every = [task.shard for task in tasks]
+            simulated = [task.shard for task in tasks if task.hard] or every
             if not any(map(self._samples, simulated or recorded)):
                 raise RetraceError("no route was found in any world; raise --worlds")
             samples = sum(map(self._samples, simulated + recorded))
             self._learn(simulated, recorded, recipe.steps_in(self._round, samples))
             self._round += 1
             if group.leads:
-                self._finish_round(samples, sites)
+                self._finish_round(sum(map(self._samples, every + recorded)), sites)
             self._save(step=0)
         if group.leads:
             self._bundle(self._folder.final_model)
@@ -140,11 +141,12 @@ class _Run:
                 hard=recipe.is_hard(round_index),
             )
             tasks.append(task)
-        return [task for task in tasks if task.hard] or tasks
+        return tasks
 
     def _collect(self, tasks: list[Task]) -> None:
         """Make whatever is missing of this round's shards and earlier ones."""
         missing = [task for task in tasks if not task.shard.exists()]
+        self._cache.recount()
         later = sum(map(self._recipe.worlds_in, range(self._round + 1, self._recipe.rounds)))
         self._folder.check_room(
             (len(missing) + later) * self._recipe.episodes, self._cache.room_bytes()
@@ -252,5 +254,5 @@ def _rate(recipe: Recipe, round_index: int, step: int, steps: int) -> float:
         done = max(0, step - warm_up_steps) / max(1, steps - warm_up_steps)
         return recipe.learning_rate * min(rising, (1 + math.cos(math.pi * done)) / 2)
     falling = 1.5 * (1 - step / steps)
-    run_done = round_index / max(1, recipe.rounds - bool(recipe.hard_round))
+    run_done = round_index / (recipe.rounds - recipe.is_hard(recipe.rounds - 1))
     return recipe.learning_rate * (min(rising, 1, falling) * (1 - 0.5 * run_done))

@@ -28,7 +28,7 @@ class Recipe(Sources, Design, Resumable):
         ge=0,
         le=10,
         description="the last round learns from this many times the worlds, and from them alone; "
-        "they dwell on phones and high cameras",
+        "they dwell on phones and high cameras. Only for the matcher, after other rounds",
     )
     episodes: int = Field(
         default=8, ge=1, le=64, description="routes in each world, driven as one batch"
@@ -84,7 +84,8 @@ class Recipe(Sources, Design, Resumable):
         return Design(**self.model_dump(include=set(Design.model_fields)))
 
     def is_hard(self, round_index: int) -> bool:
-        return self.hard_round > 0 and round_index == self.rounds - 1
+        applies = self.hard_round > 0 and self.architecture == "matcher"
+        return applies and 0 < round_index == self.rounds - 1
 
     def worlds_in(self, round_index: int) -> int:
         return self.worlds * (self.hard_round if self.is_hard(round_index) else 1)

@@ -145,6 +145,12 @@ class TokenCache:
         with suppress(OSError), self._tally.open("ab") as tally:
             tally.write(bytes(-(-path.stat().st_size // _TALLY_BYTES)))
 
+    def recount(self) -> None:
+        """Files may have been deleted, or written twice. Call it while no worker runs."""
+        self._tally.unlink(missing_ok=True)
+        for path in self.folder.glob("*/*.npy"):
+            self.count(path)
+
     def put(self, shard: Path, model: Model, tokens: Array) -> None:
         if (tokens := _halved(tokens)).nbytes <= self.room_bytes():
             with (
