@@ -51,10 +51,6 @@ x-service: &service
       source: ${RETRACE_SCENES:-/dev/null}
       target: ${RETRACE_SCENES:-/unset/scenes}
       read_only: true
-    - type: bind
-      source: ${RETRACE_DATASETS:-/dev/null}
-      target: ${RETRACE_DATASETS:-/unset/datasets}
-      read_only: true
 
 x-cpu: &cpu
   <<: *service

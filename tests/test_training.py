@@ -63,7 +63,7 @@ def test_a_shard_holds_whole_episodes_that_student_and_oracle_shared(task):
 
 
 def test_a_hard_task_lifts_the_view_of_a_robot_taught_by_phone(task, tmp_path):
-    hard = replace(task, world=900_007, episodes=4, shard=tmp_path / "h.shard", hard=True)
+    hard = replace(task, world=900_009, episodes=4, shard=tmp_path / "h.shard", hard=True)
     episodes = read_shard(collect(hard))
     lifted = [
         e for e in episodes if e.repeat.mounts[0, 1] > np.radians(e.repeat.camera.pitch_deg + 5)

@@ -33,6 +33,7 @@ ACTIONS = {
         "list": ("list stored routes",),
         "push": ("store a route file under a name", "file", "name"),
         "pull": ("fetch a stored route", "name", "--out"),
+        "delete": ("remove a stored route", "name"),
     },
 }
 
@@ -48,7 +49,7 @@ def add_commands(commands: Commands) -> None:
                     leaf.add_argument(argument, type=Path, required=True)
                 else:
                     leaf.add_argument(argument.rstrip("?"), nargs="?" if "?" in argument else None)
-            if command == "routes" and arguments:
+            if command == "routes" and action in ("push", "pull"):
                 leaf.add_argument("--force", action="store_true", help="replace an existing route")
         if command == "models":
             importing.add_actions(actions)
@@ -153,5 +154,7 @@ def _routes(options: argparse.Namespace) -> Output:
         if not options.force:
             refuse_existing(options.out)
         places.get(options.name).save(options.out, overwrite=options.force)
+    elif options.action == "delete":
+        places.delete(options.name)
     names = places.names() if options.action == "list" else [options.name]
     return Output({"routes": names}, table((name,) for name in names))

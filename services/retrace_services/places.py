@@ -64,6 +64,12 @@ class PlaceService(places_pb2_grpc.PlaceServiceServicer):
             names=sorted(path.stem for path in self._folder.glob("*.route"))
         )
 
+    def DeleteRoute(
+        self, request: pb.DeleteRouteRequest, context: ServicerContext
+    ) -> pb.DeleteRouteResponse:
+        self._existing(request.name).unlink(missing_ok=True)
+        return pb.DeleteRouteResponse()
+
     def Localise(
         self, requests: Iterator[pb.LocaliseRequest], context: ServicerContext
     ) -> Iterator[pb.LocaliseResponse]:

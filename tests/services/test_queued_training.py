@@ -86,6 +86,7 @@ def test_a_robot_repeats_a_route_through_the_services_and_every_panel_has_data(
 ):
     assert cli("demo", "--remote", "--model", "latest", "--out", tmp_path)["routes"] == 1
     assert cli("demo", "--remote", "--out", tmp_path)["success"] == 1
+    assert not [name for name in cli("routes", "list")["routes"] if name.startswith("simulated")]
     links = cli("status")["dashboards"]
     panels = [
         v[0]

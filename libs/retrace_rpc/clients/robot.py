@@ -39,6 +39,10 @@ class PlacesClient:
     def names(self) -> list[str]:
         return list(self.stub.ListRoutes(places_pb2.ListRoutesRequest(), timeout=CALL_S).names)
 
+    @translated("places")
+    def delete(self, name: str) -> None:
+        self.stub.DeleteRoute(places_pb2.DeleteRouteRequest(name=name), timeout=CALL_S)
+
 
 class RemoteLocaliser:
     def __init__(self, settings: Settings, journey: robot_pb2.Journey) -> None:

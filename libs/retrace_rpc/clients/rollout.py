@@ -1,6 +1,6 @@
 """A worker's simulator as a stand-in robot, and a whole repeat through the services."""
 
-import hashlib
+import secrets
 from contextlib import closing
 
 from retrace.evaluation.suite import Job, Result
@@ -52,10 +52,11 @@ class RemoteRobot:
 def repeat_through_services(settings: Settings, job: Job, model: str = "") -> list[Result]:
     """Teach on a worker, store the route in places, and drive it by the policy service."""
     robot = RemoteRobot(settings, job)
-    name = f"simulated-{hashlib.sha256(robot.route.to_bytes()).hexdigest()[:12]}"
-    PlacesClient(settings).put(
-        name, robot.route, overwrite=True
-    )  # That name is this route's alone.
-    with closing(RemoteNavigator(settings, name, simulated=True, model=model)) as navigator:
-        trial = run_trial(robot, navigator.step, job.rules)
+    places, name = PlacesClient(settings), f"simulated-{secrets.token_hex(6)}"
+    places.put(name, robot.route)
+    try:
+        with closing(RemoteNavigator(settings, name, simulated=True, model=model)) as navigator:
+            trial = run_trial(robot, navigator.step, job.rules)
+    finally:
+        places.delete(name)
     return [Result(scene_name(job.scene), job.indices[0], trial, robot.plan)]

@@ -50,6 +50,11 @@ class PlaceServiceStub:
                 request_serializer=retrace_dot_v1_dot_places__pb2.ListRoutesRequest.SerializeToString,
                 response_deserializer=retrace_dot_v1_dot_places__pb2.ListRoutesResponse.FromString,
                 _registered_method=True)
+        self.DeleteRoute = channel.unary_unary(
+                '/retrace.v1.PlaceService/DeleteRoute',
+                request_serializer=retrace_dot_v1_dot_places__pb2.DeleteRouteRequest.SerializeToString,
+                response_deserializer=retrace_dot_v1_dot_places__pb2.DeleteRouteResponse.FromString,
+                _registered_method=True)
         self.Localise = channel.stream_stream(
                 '/retrace.v1.PlaceService/Localise',
                 request_serializer=retrace_dot_v1_dot_places__pb2.LocaliseRequest.SerializeToString,
@@ -82,6 +87,13 @@ class PlaceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeleteRoute(self, request, context):
+        """Removes a route. A journey that is already on it goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Localise(self, request_iterator, context):
         """A journey first, and then pictures. Each request gets one response.
         """
@@ -106,6 +118,11 @@ def add_PlaceServiceServicer_to_server(servicer, server):
                     servicer.ListRoutes,
                     request_deserializer=retrace_dot_v1_dot_places__pb2.ListRoutesRequest.FromString,
                     response_serializer=retrace_dot_v1_dot_places__pb2.ListRoutesResponse.SerializeToString,
+            ),
+            'DeleteRoute': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRoute,
+                    request_deserializer=retrace_dot_v1_dot_places__pb2.DeleteRouteRequest.FromString,
+                    response_serializer=retrace_dot_v1_dot_places__pb2.DeleteRouteResponse.SerializeToString,
             ),
             'Localise': grpc.stream_stream_rpc_method_handler(
                     servicer.Localise,
@@ -195,6 +212,33 @@ class PlaceService:
             '/retrace.v1.PlaceService/ListRoutes',
             retrace_dot_v1_dot_places__pb2.ListRoutesRequest.SerializeToString,
             retrace_dot_v1_dot_places__pb2.ListRoutesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRoute(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retrace.v1.PlaceService/DeleteRoute',
+            retrace_dot_v1_dot_places__pb2.DeleteRouteRequest.SerializeToString,
+            retrace_dot_v1_dot_places__pb2.DeleteRouteResponse.FromString,
             options,
             channel_credentials,
             insecure,

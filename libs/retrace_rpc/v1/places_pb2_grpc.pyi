@@ -22,6 +22,8 @@ class PlaceServiceStub:
     """Streams a route file back."""
     ListRoutes: _grpc.UnaryUnaryMultiCallable[_places_pb2.ListRoutesRequest, _places_pb2.ListRoutesResponse]
     """Lists routes by name."""
+    DeleteRoute: _grpc.UnaryUnaryMultiCallable[_places_pb2.DeleteRouteRequest, _places_pb2.DeleteRouteResponse]
+    """Removes a route. A journey that is already on it goes on."""
     Localise: _grpc.StreamStreamMultiCallable[_places_pb2.LocaliseRequest, _places_pb2.LocaliseResponse]
     """A journey first, and then pictures. Each request gets one response."""
 
@@ -51,6 +53,14 @@ class PlaceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _grpc.ServicerContext,
     ) -> _places_pb2.ListRoutesResponse:
         """Lists routes by name."""
+
+    @_abc_1.abstractmethod
+    def DeleteRoute(
+        self,
+        request: _places_pb2.DeleteRouteRequest,
+        context: _grpc.ServicerContext,
+    ) -> _places_pb2.DeleteRouteResponse:
+        """Removes a route. A journey that is already on it goes on."""
 
     @_abc_1.abstractmethod
     def Localise(
