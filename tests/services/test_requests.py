@@ -250,6 +250,8 @@ def test_routes_and_models_by_command(stack, route, cli, refusal, tmp_path):
     assert cli("routes", "list") == {"routes": ["hall", "kitchen"]}
     cli("routes", "pull", "kitchen", "--out", tmp_path / "b")
     assert retrace.Route.load(tmp_path / "b") == route
+    cli("routes", "delete", "kitchen")
+    assert "no route 'kitchen'" in refusal("routes", "delete", "kitchen")
     ids = [
         cli("models", "push", f)["versions"][0]["id"]
         for f in ("default", Bundle().export(tmp_path / "m"))

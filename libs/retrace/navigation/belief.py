@@ -25,7 +25,7 @@ class Belief:
         self.hint_m = self.arc_m = start_m  # The hint is where it should start, or last was.
         self._bins_m = np.arange(-MARGIN_M, arcs_m[-1] + MARGIN_M, BIN_M)
         self._first_bin, self._chances = 0, self._prior()
-        self._slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
+        self.slip_m = 0.0  # Motion in a tick that commands do not explain, as in a replay.
         self._ticks = 0
 
     def predict(self, moved_m: float, *, sure: bool, sweeping: bool) -> None:
@@ -34,10 +34,10 @@ class Belief:
         near = self._arcs_m[max(0, here - BAND_KEYFRAMES) : here + BAND_KEYFRAMES + 1]
         spacing_m = max(0.12, (near[-1] - near[0]) / max(1, len(near) - 1))
         # It may do more than it is told, as in a replay. To believe in much less would pin it.
-        expected_m = moved_m + max(self._slip_m, -0.4 * abs(moved_m)) * (not sure)
+        expected_m = moved_m + max(self.slip_m, -0.4 * abs(moved_m)) * (not sure)
         reach = math.ceil((abs(expected_m) + 3 * spacing_m) / BIN_M)
         moves_m = np.arange(-reach, reach + 1) * BIN_M
-        usual = np.exp(-0.5 * ((moves_m - expected_m) / (0.03 + 0.5 * abs(self._slip_m))) ** 2)
+        usual = np.exp(-0.5 * ((moves_m - expected_m) / (0.03 + 0.5 * abs(self.slip_m))) ** 2)
         other = np.exp(-0.5 * ((moves_m - expected_m - 0.3 * spacing_m) / (1.2 * spacing_m)) ** 2)
         share = min(0.9, 0.1 + spacing_m**2) * (not sure)  # Sparse pictures are not evenly spaced.
         moved = np.convolve(
@@ -96,9 +96,9 @@ class Belief:
 
     def learn_slip(self, advance_m: float, moved_m: float) -> None:
         if self._trust.plausible and abs(advance_m) < JUMP_M:
-            self._slip_m += 0.25 * (advance_m - moved_m - self._slip_m)
+            self.slip_m += 0.25 * (advance_m - moved_m - self.slip_m)
         else:
-            self._slip_m = 0.0
+            self.slip_m = 0.0
 
     def _bins(self) -> Array:
         return self._bins_m[self._first_bin : self._first_bin + len(self._chances)]

@@ -26,6 +26,7 @@ PHONE_ALLOWANCE = 1.5  # Of evidence: from another height, nothing matches well.
 FACING_RAD = 0.6  # Turned further from the taught view, the matcher's distances are biased.
 ASTRAY = (math.inf, 0.25, 0.35)  # Along, across and turned from the route.
 MAX_SPREAD_M = 0.5  # It may drive by dead reckoning until it is this unsure.
+REPLAY_SLIP_M = 0.06  # So much more in a tick than it was told: commands are not what moves it.
 STRAYED_M = 1.6  # The two filters cannot both be right, this far apart.
 
 
@@ -82,6 +83,7 @@ class Localiser:
         self._appearance = Appearance(survey.tokens, grid, shift_rows=1 + survey.by_phone)
         self._trust, self._reckoner = Trust(), Reckoner()
         self._belief = Belief(survey.arcs_m, start_m, self._trust)
+        self._obeys = True
         self._swept_rad = math.pi * reverse  # Turned since it last knew its place.
 
     def update(self, rgb: Array, motion: Motion) -> Fix:
@@ -91,8 +93,10 @@ class Localiser:
         before_m, poses = belief.arc_m, np.array([reckoner.pose, reckoner.move(motion.moved)])
         view = survey.live_view(rgb)
         aside, blank = motion.aside and trust.held, is_blank(small_grey(view))
+        if not aside:
+            self._obeys = self.reverse or belief.slip_m < REPLAY_SLIP_M
         # Only once it has really left the route does it go by its commands, and not by appearance.
-        astray = aside and bool((np.abs(relative(self._here(), reckoner.pose)) > ASTRAY).any())
+        astray = aside and self._obeys and self._off_route()
         was_m, is_m = survey.abreast_m(poses, before_m, astray).tolist()
         moved_m = (is_m - was_m) * trust.held
         if blank and not aside and not self._expects_blank():
@@ -133,6 +137,9 @@ class Localiser:
         doubt_m = float((sight.spreads[0] * ARC_SCALE)[:, 1:].sum(1).min())
         scan = self._look_out(rgb, sight, comparable=turned_rad < 1)
         return replace(fix, sight=sight, guide=Guide(self._path(astray), doubt_m, scan))
+
+    def _off_route(self) -> bool:
+        return bool((np.abs(relative(self._here(), self._reckoner.pose)) > ASTRAY).any())
 
     def _here(self) -> Array:
         return self._survey.poses_at(self._belief.arc_m)

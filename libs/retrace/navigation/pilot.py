@@ -23,7 +23,7 @@ STOP_SHORT_M = 0.8
 FROM_AFAR_M, WAIT_S, WAIT_FOR_MOVER_S = 1.3, 3.0, 10.0
 HOP_M = 0.75  # How far it drives home between looks back.
 SURE_M = 0.08  # Of doubt. With less, the route is believed over what only seems to be on it.
-BEND_POSES, CUTTING, WIDENING = 12, 1.0, 0.05
+BEND_POSES = 12  # Of the path, over which a bend is measured.
 _SHIFTS_M = np.stack(np.meshgrid(*[np.linspace(-0.25, 0.25, 11)] * 2), -1).reshape(-1, 2)
 _SHIFTS_M2 = (_SHIFTS_M**2).sum(1)
 _PURSUIT = Pursuit()
@@ -108,15 +108,11 @@ class Pilot:
         """The place on the route is never exact, so ease away from what it seems about to graze."""
         grazing = self._surroundings.risk(path[:8, :2] + _SHIFTS_M[:, None]).mean(1)
         stiffness = 0.6 * min(1.0, 0.05 / guide.doubt_m)
-        # A teacher turns round something, and the camera does not see the inside of a bend.
+        # A teacher turns round something, and the camera does not see the inside of a bend. So
+        # a shift toward it is all but barred, and one away from it is a little favoured.
         first, last = path[[0, BEND_POSES], 2].tolist()
-        inward = math.cos(last) - math.cos(first), math.sin(last) - math.sin(first)
-        costs = (
-            grazing
-            + stiffness * _SHIFTS_M2
-            + CUTTING * np.maximum(_SHIFTS_M @ inward, 0)
-            + WIDENING * (_SHIFTS_M @ inward)
-        )
+        inward_m = _SHIFTS_M @ (math.cos(last) - math.cos(first), math.sin(last) - math.sin(first))
+        costs = grazing + stiffness * _SHIFTS_M2 + np.maximum(inward_m, 0) + 0.05 * inward_m
         self._shift_m += 0.5 * (_SHIFTS_M[costs.argmin()] - self._shift_m)
         shift_m = self._shift_m * min(1.0, math.dist(path[-1, :2], path[0, :2]) / 0.5) ** 2
         # The policy goes by this picture alone, and knows nothing of the shift.

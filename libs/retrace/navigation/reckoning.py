@@ -76,6 +76,6 @@ class Reckoner:
 def unbiased(sight: Sight) -> tuple[Array, Array]:
     """Poses and spreads. The matcher shrinks distances, when unsure toward a keyframe ahead."""
     seen, spreads = sight.poses[0], sight.spreads[0]
-    ahead_m = min(max(0.3 * (float(spreads[:, 0].min()) - 0.05), 0), 0.15)
+    ahead_m = min(max(0.15 * (float(spreads[:, 0].min()) - 0.05), 0), 0.15)
     gains = (0.85, 0.75, 1)
     return (seen - (ahead_m, 0, 0)) / gains, spreads / gains
