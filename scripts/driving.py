@@ -13,7 +13,7 @@ from retrace.routes.recordings import FRAME_PERIOD_S
 from retrace.sim.scene import Camera
 
 WIDTH_PX, HEIGHT_PX = 352, 198
-SPEED_UP = 4
+SPEED_UP, EVERY = 6, 2
 TAUGHT_RGB, DRIVEN_RGB = (40, 110, 220), (230, 90, 20)
 
 
@@ -36,7 +36,7 @@ def plan_view(result, driven):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("out")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=3)
     options = parser.parse_args()
     rules = Rules(camera=Camera(width_px=WIDTH_PX, height_px=HEIGHT_PX))
     (job,) = plan_jobs(routes=1, seed=options.seed, suite="crate", rules=rules)
@@ -50,9 +50,10 @@ def main():
             captioned(plan_view(result, result.trial.driven_poses[: index + 1]), "From above"),
         )
         frames.append(Image.fromarray(np.hstack(panels)))
-    durations_ms = [round(1000 * FRAME_PERIOD_S / SPEED_UP)] * (len(frames) - 1) + [1500]
+    frames = frames[::-EVERY][::-1]  # So that the last is kept.
+    durations_ms = [round(1000 * EVERY * FRAME_PERIOD_S / SPEED_UP)] * (len(frames) - 1) + [1500]
     frames[0].save(
-        options.out, save_all=True, append_images=frames[1:], duration=durations_ms, quality=45
+        options.out, save_all=True, append_images=frames[1:], duration=durations_ms, quality=35
     )
     print(result.trial.outcome, f"in {len(frames)} frames")
 

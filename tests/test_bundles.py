@@ -14,7 +14,7 @@ from retrace.models.export import save_bundle
 from retrace.models.matcher import Network
 from retrace.navigation import bundle as bundles
 from retrace.navigation.bundle import Bundle, write_bundle
-from retrace.navigation.model import _Graph
+from retrace.navigation.runtime import Graph
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_onnx_runtime_agrees_with_torch(tmp_path, rng):
     # Ninety rows make a 16:9 picture, which the runtime stretches to 96.
     pictures[:] = pictures[:, :1]
     tokens = model.encode(pictures[:, :90])
-    for_gpus = _Graph(bundle, "encoder.onnx", bundle.encoder_weights(), ["CPUExecutionProvider"])
+    for_gpus = Graph(bundle, "encoder.onnx", bundle.encoder_weights(), ["CPUExecutionProvider"])
     sight = model.match(tokens[:1], tokens[None, 1:], hfov_rad)
     with torch.no_grad():
         exact = encoder(torch.from_numpy(pictures)).numpy().astype(float)

@@ -6,7 +6,11 @@ import retrace
 from retrace import Navigator, RetraceError
 from retrace.geometry import wrap
 from retrace.navigation.appearance import SHORTLIST, Appearance
+from retrace.navigation.localiser import Guide, Localiser, Motion
+from retrace.navigation.model import Scan
+from retrace.navigation.pilot import Pilot
 from retrace.navigation.pursuit import Track
+from retrace.navigation.survey import Survey
 from retrace.sim.oracle import Oracle
 from retrace.sim.scene import Camera
 
@@ -51,6 +55,25 @@ def test_a_search_of_many_keyframes_scores_the_best_as_a_full_one_does(route, dr
         quick = appearance.scores(live, every)
         assert quick.argmax() == full.argmax()
         assert quick.max() == pytest.approx(full.max(), rel=1e-4)
+
+
+def test_a_replay_keeps_its_place_while_the_navigator_tries_to_go_round(route, drive):
+    localiser, frames = Localiser(Survey(route, retrace.Model.shared())), drive.frames[:70:2]
+    for index, rgb in enumerate(frames):
+        aside = index > 12  # It is told to swerve, and the recording drives straight on.
+        fix = localiser.update(rgb, Motion(np.array([0.02, 0, 1.0 * (index == 13)]), 0.25, aside))
+    assert abs(fix.taught_frame - 68) <= 5
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_what_seems_close_ahead_does_not_make_it_turn_early(side):
+    pilot, ranges = Pilot(retrace.RobotProfile(), reverse=False), np.zeros((30, 16), np.float32)
+    ranges[:, [7, -1]] = 0.4, 0.6  # Perhaps a wall, just past the corner.
+    path = Track.through(np.array([[0, 0], [0.55, 0], [0.55, 2 * side]])).poses[:100:5]
+    guide = Guide(path, 0.1, Scan(ranges, np.zeros(30, np.float32), np.radians([110])))
+    for _ in range(8):
+        pilot.plan(np.zeros((5, 3)), guide, np.zeros(3), 0.25)
+    assert pilot._shift_m @ (-1, side) <= 1e-9
 
 
 def test_it_repeats_with_another_lens_shape_and_robot(route, drive):

@@ -13,9 +13,9 @@ import onnxruntime
 from retrace.benchmarks.measure import Job, MissingError, Reading, median_s
 from retrace.errors import RetraceError
 from retrace.navigation.model import Model
+from retrace.navigation.runtime import CPU
 from retrace.workers import core_count, use_one_thread
 
-CPU = "CPUExecutionProvider"
 INTEGER_PRODUCT, FLOAT_PRODUCT = ("uint8", "int32", "MatMulInteger"), ("float", "float", "MatMul")
 SIDES = (256, 512, 1024)
 PAPER_SAMPLES = 12e6

@@ -3,17 +3,15 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cv2
 import numpy as np
-import onnxruntime
-import safetensors.numpy
 
-from retrace.files import PathLike, make_folder, reading
+from retrace.files import PathLike, reading
 from retrace.geometry import Array
 from retrace.navigation.bundle import ENCODER_FILE, PLACES_FILE, WEIGHTS_FILE, Bundle
 from retrace.navigation.control import follow, head_for
+from retrace.navigation.runtime import CPU, CUDA, TENSORRT, Graph, providers_for
 from retrace.routes.pictures import resized, squashed
 
 VIEW_ASPECT = 16 / 9
@@ -21,11 +19,7 @@ MAX_VIEW_HFOV_DEG = 130.0  # The widest lens in training. Wider ones are read as
 PHONE_LIFT = 0.25  # Of its height: how far a robot raises its view, to see what a phone saw.
 # The lookout cuts the picture into sectors, and the range in each into these bins and "beyond".
 SECTORS, RANGES_M = 30, np.geomspace(0.2, 2.4, 15)
-MAX_THREADS = 4
 _NONE = np.zeros(0, np.float32)
-_TENSORRT, _CUDA, _CPU = (f"{name}ExecutionProvider" for name in ("Tensorrt", "CUDA", "CPU"))
-if _CUDA in onnxruntime.get_available_providers() and hasattr(onnxruntime, "preload_dlls"):
-    onnxruntime.preload_dlls()  # Finds CUDA libraries that pip installed.
 
 
 class Scan(NamedTuple):
@@ -57,30 +51,30 @@ class Model:
         """With `engine_cache` it prefers TensorRT, whose engines take minutes to build."""
         bundle = Bundle(model)
         self.id, self.manifest = bundle.id, bundle.manifest
-        graphs, providers = self.manifest.initialisers, _providers(engine_cache, bundle.id)
+        graphs, providers = self.manifest.initialisers, providers_for(engine_cache, bundle.id)
         name, weights = "encoder.onnx", bundle.encoder_weights()
         # Only the encoder goes to TensorRT: it is most of the work, and has one shape.
-        if providers != [_CPU]:
-            self._encoder = _Graph(bundle, name, weights, providers)
-        if providers == [_CPU] or self.provider == _CPU:
+        if providers != [CPU]:
+            self._encoder = Graph(bundle, name, weights, providers)
+        if providers == [CPU] or self.provider == CPU:
             name = "encoder-int8.onnx" if "encoder-int8.onnx" in graphs else name
-            self._encoder = _Graph(bundle, name, weights, [_CPU], single=True)
+            self._encoder = Graph(bundle, name, weights, [CPU], single=True)
         source, sums, subgoals = self.manifest.encoder, self.manifest.sha256, self.manifest.subgoals
         self.encoder_hash = (source.sha256 if source else sums[ENCODER_FILE])[:8] + sums[name][:8]
         self.controller = head_for if subgoals and subgoals.controller == "bearing" else follow
-        weights, providers = bundle.read(WEIGHTS_FILE), _providers(None, bundle.id)
+        weights, providers = bundle.read(WEIGHTS_FILE), providers_for(None, bundle.id)
         if not subgoals:
             names = ["matcher", "policy"] + ["lookout"] * ("lookout.onnx" in graphs)
         else:
             names = ["policy"] + ["distances"] * (not subgoals.places_px)
         self._heads = {
-            name: _Graph(bundle, f"{name}.onnx", weights, providers, single=name == "lookout")
+            name: Graph(bundle, f"{name}.onnx", weights, providers, single=name == "lookout")
             for name in names
         }
         if subgoals and subgoals.places_px:
             weights = bundle.read(PLACES_FILE)
-            self._heads["places"] = _Graph(bundle, "places.onnx", weights, providers)
-        if self.provider != _TENSORRT:  # Which takes minutes, so its user chooses when.
+            self._heads["places"] = Graph(bundle, "places.onnx", weights, providers)
+        if self.provider != TENSORRT:  # Which takes minutes, so its user chooses when.
             with reading(bundle.folder, "its manifest does not fit its graphs; export it again"):
                 self.warm_up()
 
@@ -130,7 +124,7 @@ class Model:
     def encode_views(self, views: Sequence[Array]) -> Array:
         # A GPU takes a batch in one call. TensorRT's engine has one shape, and on a CPU each
         # picture's 8-bit scales would depend on the others.
-        batches = [np.stack(views)] if self.provider == _CUDA else [view[None] for view in views]
+        batches = [np.stack(views)] if self.provider == CUDA else [view[None] for view in views]
         return np.concatenate([self._encoder(pictures=batch)["tokens"] for batch in batches])
 
     def match(self, tokens: Array, keyframe_tokens: Array, hfov_rad: Array) -> Sight:
@@ -195,50 +189,3 @@ def window(arcs_m: Array, at_m: Array | float, offsets_m: Array | Sequence[float
     after = np.minimum(arcs_m.searchsorted(wanted_m), len(arcs_m) - 1)
     before = np.maximum(after - 1, 0)
     return np.where(wanted_m - arcs_m[before] < arcs_m[after] - wanted_m, before, after)
-
-
-def _providers(engine_cache: Path | None, bundle_id: str) -> list[Any]:
-    available = onnxruntime.get_available_providers()
-    providers: list[Any] = [name for name in (_CUDA, _CPU) if name in available]
-    if engine_cache and _TENSORRT in available:
-        # An engine holds the weights, and suits one version of the runtime.
-        make_folder(folder := engine_cache / f"{bundle_id}-{onnxruntime.__version__}")
-        options = {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
-        providers.insert(0, (_TENSORRT, options | {"trt_timing_cache_enable": True}))
-    return providers
-
-
-class _Graph:
-    def __init__(
-        self,
-        bundle: Bundle,
-        name: str,
-        weights: bytes,
-        providers: list[Any],
-        *,
-        single: bool = False,
-    ) -> None:
-        """With `single` the batch is always one, and arithmetic on shapes is done at load."""
-        graph = bundle.read(name)
-        options = onnxruntime.SessionOptions()
-        # A second thread gains nothing on graphs as small as the matcher's. A process that is one
-        # of many has told OpenCV to use one.
-        threads = min(cv2.getNumThreads(), MAX_THREADS) if bundle.manifest.subgoals else 1
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # Between runs.
-        options.enable_cpu_mem_arena = False  # Or a batch's peak would be held for good.
-        options.log_severity_level = 4
-        if single:
-            options.add_free_dimension_override_by_name("B", 1)
-        with reading(bundle.folder / name, "export the model again"):
-            arrays = safetensors.numpy.load(weights)
-            names = list(bundle.manifest.initialisers[name])
-            # ONNX Runtime borrows these, so they must live as long as the session does.
-            self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(arrays[key]) for key in names]
-            options.add_external_initializers(names, self._weights)
-            self._session = onnxruntime.InferenceSession(graph, options, providers)
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        self.provider: str = self._session.get_providers()[0]
-
-    def __call__(self, **inputs: Array) -> dict[str, Array]:
-        return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))

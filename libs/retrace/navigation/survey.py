@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from retrace.geometry import ARC_M_PER_RAD, Array, compose, relative, wrap
 from retrace.navigation.camera import is_blank, small_grey
-from retrace.navigation.model import MAX_THREADS, MAX_VIEW_HFOV_DEG, PHONE_LIFT, Model
+from retrace.navigation.model import MAX_VIEW_HFOV_DEG, PHONE_LIFT, Model
+from retrace.navigation.runtime import MAX_THREADS
 from retrace.routes.pictures import Lens
 from retrace.routes.route import Route
 from retrace.workers import ahead
