@@ -51,9 +51,10 @@ def test_a_search_of_many_keyframes_scores_the_best_as_a_full_one_does(route, dr
     for pose in drive.poses[10::15]:
         (live,) = model.encode([drive.look(pose + np.array([0.05, 0.05, 0.15]))])
         parts = np.array_split(every, 1 + len(every) // SHORTLIST)
-        full = np.concatenate([appearance.scores(live, part) for part in parts])
-        quick = appearance.scores(live, every)
+        full = np.concatenate([appearance.scores(live, part, 0) for part in parts])
+        quick = appearance.scores(live, every, guess := len(every) - 30)
         assert quick.argmax() == full.argmax()
+        assert quick[guess] == pytest.approx(full[guess], abs=1e-5)
         assert quick.max() == pytest.approx(full.max(), rel=1e-4)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -85,7 +86,10 @@ class PlaceService(places_pb2_grpc.PlaceServiceServicer):
             wire.optional(journey, "goal_frame"),
             reverse=journey.reverse,
         )
-        yield pb.LocaliseResponse(ready=pb.Ready(length_m=localiser.length_m, model=model.id))
+        ready = pb.Ready(length_m=localiser.length_m, model=model.id)
+        if isinstance(survey, Survey):
+            ready.enough_width_px = math.ceil(2 * survey.live_zoom * model.manifest.picture_px[0])
+        yield pb.LocaliseResponse(ready=ready)
         for request in requests:
             tick = request.tick
             moved = wire.unpack_poses([tick.moved])[0]

@@ -51,14 +51,19 @@ class Appearance:
             self._keys[chunk] = np.rint(keys / self._steps[chunk, None])
 
     @_one_thread()
-    def scores(self, tokens: Array, keyframes: Array) -> Array:
-        """About 0.05 for another place, and 0.1 to 0.4 for the same one."""
+    def scores(self, tokens: Array, keyframes: Array, guess: int) -> Array:
+        """About 0.05 for another place, and 0.1 to 0.4 for the same one.
+
+        Keyframes about the `guess` are always scored in full: by night the gist often misses.
+        """
         query, scales = self._whiten(_centred(tokens) - self._live_mean)
         query *= scales
         if len(keyframes) <= SHORTLIST:
             return self._scored(query, keyframes)
-        best = np.argpartition((self._gists @ _gists(query[None])[0])[keyframes], -SHORTLIST)
-        scored = self._scored(query, keyframes[best := best[-SHORTLIST:]])
+        rough = self._gists @ _gists(query[None])[0]
+        rough[max(0, guess - SHORTLIST // 8) : guess + SHORTLIST // 8 + 1] = np.inf
+        best = np.argpartition(rough[keyframes], -SHORTLIST)[-SHORTLIST:]
+        scored = self._scored(query, keyframes[best])
         scores = np.full(len(keyframes), scored.min())
         scores[best] = scored
         return scores

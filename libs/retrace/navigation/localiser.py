@@ -105,7 +105,8 @@ class Localiser:
         tokens = self._model.encode_views([view])
         belief.predict(moved_m, sure=astray, sweeping=self._sweeping and trust.confidence == 0)
         scored = belief.keyframes_to_score()
-        scores = np.maximum(self._appearance.scores(tokens[0], scored), 0.02)
+        guess = int(survey.arcs_m.searchsorted(belief.arc_m))
+        scores = np.maximum(self._appearance.scores(tokens[0], scored, guess), 0.02)
         if not blank and not astray:
             # From another height it looks most like some one keyframe for metres on end.
             belief.weigh_appearance(

@@ -47,12 +47,18 @@ def same_shape(size: tuple[int, int], other: tuple[int, int]) -> bool:
     return abs(size[0] * other[1] / (size[1] * other[0]) - 1) <= 0.02
 
 
-def resized(picture: Array, width: int, height: int) -> Array:
-    """Resize without aliasing. Halving first is several times faster than one area resize."""
+def halved(picture: Array, width: int, height: int) -> Array:
+    """Halved as often as leaves it at least this large."""
     while picture.shape[1] >= 2 * width and picture.shape[0] >= 2 * height:
         half_height, half_width = picture.shape[0] // 2, picture.shape[1] // 2
         even = picture[: 2 * half_height, : 2 * half_width]
         picture = cv2.resize(even, (half_width, half_height), interpolation=cv2.INTER_AREA)
+    return picture
+
+
+def resized(picture: Array, width: int, height: int) -> Array:
+    """Resize without aliasing. Halving first is several times faster than one area resize."""
+    picture = halved(picture, width, height)
     method = cv2.INTER_AREA if picture.shape[1] >= width else cv2.INTER_LINEAR
     return cv2.resize(picture, (width, height), interpolation=method)
 

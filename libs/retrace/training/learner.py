@@ -24,6 +24,7 @@ from retrace.training.recipes import Recipe
 from retrace.workers import ahead, core_count
 
 WEIGHT_DECAY = 0.1
+CPU_PICTURES = 64
 GPU_STEPS = 20  # Between readings of the loss, at each of which a GPU runs out of work.
 GPU_LOADERS = 8  # Threads, at most. Decoding and jittering pictures is most of their work.
 NOT_MATRICES = ("readout", "position_bias", "from_rays", "from_likeness", "output_projection")
@@ -121,9 +122,11 @@ class Learner:
         return loss.masked_fill(~norm.isfinite(), math.nan)
 
     def _parts(self, batch: Batch | ClipBatch) -> int:
-        """A CPU takes a large batch a run at a time, as that stays in its cache."""
-        if self._device != "cpu" or not isinstance(batch, ClipBatch):
+        """A CPU takes a large batch in parts, as that stays in its cache."""
+        if self._device != "cpu":
             return 1
+        if isinstance(batch, Batch):
+            return max(1, len(batch.tokens) // self.group.size // CPU_PICTURES)
         # Batch statistics would then be those of one drive.
         if any(isinstance(m, nn.BatchNorm2d) and m.training for m in self.network.modules()):
             return 1

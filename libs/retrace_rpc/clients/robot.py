@@ -6,6 +6,7 @@ from typing import Any
 from retrace.geometry import Array
 from retrace.navigation.localiser import Fix, Motion
 from retrace.navigation.navigator import Step
+from retrace.routes import pictures
 from retrace.routes.route import Route
 from retrace_rpc import wire
 from retrace_rpc.channels import CALL_S, TRANSFER_S, Conversation, chunks, open_channel
@@ -50,13 +51,15 @@ class RemoteLocaliser:
         self._places = Conversation("places", PlacesClient(settings).stub.Localise)
         ready = self._places.ask(places_pb2.LocaliseRequest(journey=journey), TRANSFER_S).ready
         self.length_m, self.model_id = ready.length_m, ready.model
-        self.reverse = journey.reverse
+        self.reverse, self._enough_px = journey.reverse, ready.enough_width_px
 
     def update(self, rgb: Array, motion: Motion) -> Fix:
         values: dict[str, Any] = motion._asdict() | {
             "moved": wire.pack_poses(motion.moved[None])[0]
         }
         request = places_pb2.LocaliseRequest(tick=places_pb2.Tick(**values))
+        if self._enough_px:  # The service would halve it too, after the cost of sending it.
+            rgb = pictures.halved(rgb, self._enough_px, pictures.MIN_SIDE_PX)
         wire.fill_picture(request.tick.picture, rgb)
         return wire.unpack_fix(self._places.ask(request, TICK_S).fix)
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from retrace_rpc.v1 import robot_pb2 as retrace_dot_v1_dot_robot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17retrace/v1/places.proto\x12\nretrace.v1\x1a\x16retrace/v1/robot.proto\"A\n\x0fPutRouteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\toverwrite\x18\x02 \x01(\x08\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"%\n\x10PutRouteResponse\x12\x11\n\tkeyframes\x18\x01 \x01(\r\"\x1f\n\x0fGetRouteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"!\n\x10GetRouteResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"\x13\n\x11ListRoutesRequest\"#\n\x12ListRoutesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\"\n\x12\x44\x65leteRouteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteRouteResponse\"c\n\x0fLocaliseRequest\x12&\n\x07journey\x18\x01 \x01(\x0b\x32\x13.retrace.v1.JourneyH\x00\x12 \n\x04tick\x18\x02 \x01(\x0b\x32\x10.retrace.v1.TickH\x00\x42\x06\n\x04kind\"\x85\x01\n\x04Tick\x12$\n\x07picture\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Picture\x12\x1f\n\x05moved\x18\x04 \x01(\x0b\x32\x10.retrace.v1.Pose\x12\x0c\n\x04\x64t_s\x18\x03 \x01(\x01\x12\r\n\x05\x61side\x18\x05 \x01(\x08\x12\x13\n\x0binterrupted\x18\x06 \x01(\x08J\x04\x08\x02\x10\x03\"^\n\x10LocaliseResponse\x12\"\n\x05ready\x18\x01 \x01(\x0b\x32\x11.retrace.v1.ReadyH\x00\x12\x1e\n\x03\x66ix\x18\x02 \x01(\x0b\x32\x0f.retrace.v1.FixH\x00\x42\x06\n\x04kind\"(\n\x05Ready\x12\x10\n\x08length_m\x18\x01 \x01(\x01\x12\r\n\x05model\x18\x02 \x01(\t\"\xfd\x02\n\x03\x46ix\x12\x19\n\x0ctaught_frame\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nconfidence\x18\x02 \x01(\x01\x12\x13\n\x0bremaining_m\x18\x03 \x01(\x01\x12)\n\x05sight\x18\x05 \x03(\x0b\x32\x1a.retrace.v1.Fix.SightEntry\x12\x1e\n\x04path\x18\x06 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x0f\n\x07\x64oubt_m\x18\x07 \x01(\x01\x12\'\n\x04scan\x18\x08 \x03(\x0b\x32\x19.retrace.v1.Fix.ScanEntry\x12\x13\n\x0bheading_rad\x18\t \x01(\x01\x1a@\n\nSightEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Tensor:\x02\x38\x01\x1a?\n\tScanEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Tensor:\x02\x38\x01\x42\x0f\n\r_taught_frameJ\x04\x08\x04\x10\x05\"D\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\r\x12\x0e\n\x04int8\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07\x66loat32\x18\x03 \x01(\x0cH\x00\x42\x08\n\x06values2\x88\x03\n\x0cPlaceService\x12G\n\x08PutRoute\x12\x1b.retrace.v1.PutRouteRequest\x1a\x1c.retrace.v1.PutRouteResponse(\x01\x12G\n\x08GetRoute\x12\x1b.retrace.v1.GetRouteRequest\x1a\x1c.retrace.v1.GetRouteResponse0\x01\x12K\n\nListRoutes\x12\x1d.retrace.v1.ListRoutesRequest\x1a\x1e.retrace.v1.ListRoutesResponse\x12N\n\x0b\x44\x65leteRoute\x12\x1e.retrace.v1.DeleteRouteRequest\x1a\x1f.retrace.v1.DeleteRouteResponse\x12I\n\x08Localise\x12\x1b.retrace.v1.LocaliseRequest\x1a\x1c.retrace.v1.LocaliseResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17retrace/v1/places.proto\x12\nretrace.v1\x1a\x16retrace/v1/robot.proto\"A\n\x0fPutRouteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\toverwrite\x18\x02 \x01(\x08\x12\r\n\x05\x63hunk\x18\x03 \x01(\x0c\"%\n\x10PutRouteResponse\x12\x11\n\tkeyframes\x18\x01 \x01(\r\"\x1f\n\x0fGetRouteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"!\n\x10GetRouteResponse\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\"\x13\n\x11ListRoutesRequest\"#\n\x12ListRoutesResponse\x12\r\n\x05names\x18\x01 \x03(\t\"\"\n\x12\x44\x65leteRouteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteRouteResponse\"c\n\x0fLocaliseRequest\x12&\n\x07journey\x18\x01 \x01(\x0b\x32\x13.retrace.v1.JourneyH\x00\x12 \n\x04tick\x18\x02 \x01(\x0b\x32\x10.retrace.v1.TickH\x00\x42\x06\n\x04kind\"\x85\x01\n\x04Tick\x12$\n\x07picture\x18\x01 \x01(\x0b\x32\x13.retrace.v1.Picture\x12\x1f\n\x05moved\x18\x04 \x01(\x0b\x32\x10.retrace.v1.Pose\x12\x0c\n\x04\x64t_s\x18\x03 \x01(\x01\x12\r\n\x05\x61side\x18\x05 \x01(\x08\x12\x13\n\x0binterrupted\x18\x06 \x01(\x08J\x04\x08\x02\x10\x03\"^\n\x10LocaliseResponse\x12\"\n\x05ready\x18\x01 \x01(\x0b\x32\x11.retrace.v1.ReadyH\x00\x12\x1e\n\x03\x66ix\x18\x02 \x01(\x0b\x32\x0f.retrace.v1.FixH\x00\x42\x06\n\x04kind\"A\n\x05Ready\x12\x10\n\x08length_m\x18\x01 \x01(\x01\x12\r\n\x05model\x18\x02 \x01(\t\x12\x17\n\x0f\x65nough_width_px\x18\x03 \x01(\r\"\xfd\x02\n\x03\x46ix\x12\x19\n\x0ctaught_frame\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nconfidence\x18\x02 \x01(\x01\x12\x13\n\x0bremaining_m\x18\x03 \x01(\x01\x12)\n\x05sight\x18\x05 \x03(\x0b\x32\x1a.retrace.v1.Fix.SightEntry\x12\x1e\n\x04path\x18\x06 \x03(\x0b\x32\x10.retrace.v1.Pose\x12\x0f\n\x07\x64oubt_m\x18\x07 \x01(\x01\x12\'\n\x04scan\x18\x08 \x03(\x0b\x32\x19.retrace.v1.Fix.ScanEntry\x12\x13\n\x0bheading_rad\x18\t \x01(\x01\x1a@\n\nSightEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Tensor:\x02\x38\x01\x1a?\n\tScanEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.retrace.v1.Tensor:\x02\x38\x01\x42\x0f\n\r_taught_frameJ\x04\x08\x04\x10\x05\"D\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\r\x12\x0e\n\x04int8\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07\x66loat32\x18\x03 \x01(\x0cH\x00\x42\x08\n\x06values2\x88\x03\n\x0cPlaceService\x12G\n\x08PutRoute\x12\x1b.retrace.v1.PutRouteRequest\x1a\x1c.retrace.v1.PutRouteResponse(\x01\x12G\n\x08GetRoute\x12\x1b.retrace.v1.GetRouteRequest\x1a\x1c.retrace.v1.GetRouteResponse0\x01\x12K\n\nListRoutes\x12\x1d.retrace.v1.ListRoutesRequest\x1a\x1e.retrace.v1.ListRoutesResponse\x12N\n\x0b\x44\x65leteRoute\x12\x1e.retrace.v1.DeleteRouteRequest\x1a\x1f.retrace.v1.DeleteRouteResponse\x12I\n\x08Localise\x12\x1b.retrace.v1.LocaliseRequest\x1a\x1c.retrace.v1.LocaliseResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -59,15 +59,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOCALISERESPONSE']._serialized_start=591
   _globals['_LOCALISERESPONSE']._serialized_end=685
   _globals['_READY']._serialized_start=687
-  _globals['_READY']._serialized_end=727
-  _globals['_FIX']._serialized_start=730
-  _globals['_FIX']._serialized_end=1111
-  _globals['_FIX_SIGHTENTRY']._serialized_start=959
-  _globals['_FIX_SIGHTENTRY']._serialized_end=1023
-  _globals['_FIX_SCANENTRY']._serialized_start=1025
-  _globals['_FIX_SCANENTRY']._serialized_end=1088
-  _globals['_TENSOR']._serialized_start=1113
-  _globals['_TENSOR']._serialized_end=1181
-  _globals['_PLACESERVICE']._serialized_start=1184
-  _globals['_PLACESERVICE']._serialized_end=1576
+  _globals['_READY']._serialized_end=752
+  _globals['_FIX']._serialized_start=755
+  _globals['_FIX']._serialized_end=1136
+  _globals['_FIX_SIGHTENTRY']._serialized_start=984
+  _globals['_FIX_SIGHTENTRY']._serialized_end=1048
+  _globals['_FIX_SCANENTRY']._serialized_start=1050
+  _globals['_FIX_SCANENTRY']._serialized_end=1113
+  _globals['_TENSOR']._serialized_start=1138
+  _globals['_TENSOR']._serialized_end=1206
+  _globals['_PLACESERVICE']._serialized_start=1209
+  _globals['_PLACESERVICE']._serialized_end=1601
 # @@protoc_insertion_point(module_scope)

@@ -267,19 +267,23 @@ class Ready(_message.Message):
 
     LENGTH_M_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    ENOUGH_WIDTH_PX_FIELD_NUMBER: _builtins.int
     length_m: _builtins.float
     """Arc from the expected start to the goal."""
     model: _builtins.str
     """The version of the model that makes the tensors below."""
+    enough_width_px: _builtins.int
+    """A picture this wide is enough, so a client may shrink a wider one to it. 0: send it whole."""
     def __init__(
         self,
         *,
         length_m: _builtins.float = ...,
         model: _builtins.str = ...,
+        enough_width_px: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["length_m", b"length_m", "model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enough_width_px", b"enough_width_px", "length_m", b"length_m", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
