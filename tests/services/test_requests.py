@@ -20,6 +20,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import retrace
 from retrace.errors import RetraceError, StateError, UnavailableError
 from retrace.navigation.bundle import Bundle
+from retrace.sim.scene import Camera
 from retrace_rpc import server, tasks, wire
 from retrace_rpc.channels import is_healthy, open_channel
 from retrace_rpc.clients.registry import RegistryClient
@@ -187,6 +188,14 @@ def test_the_services_give_the_same_steps_as_the_library(stack, route, drive):
     with closing(RemoteNavigator(stack, "hall", simulated=True, goal_frame=70)) as remote:
         steps = [remote.step(rgb, index / 4) for index, rgb in enumerate(drive.frames[:30])]
     assert steps == retrace.replay(route, drive.frames[:30], goal_frame=70)
+    assert steps[-1].speed_m_s > 0
+
+
+def test_large_frames_give_the_same_steps_though_they_are_sent_on_smaller(stack, route, drive):
+    frames = [drive.look(pose, Camera(width_px=1280, height_px=720)) for pose in drive.poses[:8]]
+    with closing(RemoteNavigator(stack, "hall", simulated=True)) as remote:
+        steps = [remote.step(rgb, index / 4) for index, rgb in enumerate(frames)]
+    assert steps == retrace.replay(route, frames)
     assert steps[-1].speed_m_s > 0
 
 
