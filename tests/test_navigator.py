@@ -58,7 +58,18 @@ def test_a_search_of_many_keyframes_scores_the_best_as_a_full_one_does(route, dr
         assert quick.max() == pytest.approx(full.max(), rel=1e-4)
 
 
-def test_a_replay_keeps_its_place_while_the_navigator_tries_to_go_round(route, drive):
+def test_a_replay_never_goes_by_its_own_commands_alone(route, drive, monkeypatch):
+    asides, update = [], Localiser.update
+    monkeypatch.setattr(Pilot, "aside", True)
+    monkeypatch.setattr(
+        Localiser, "update", lambda me, rgb, m: asides.append(m.aside) or update(me, rgb, m)
+    )
+    retrace.replay(route, drive.frames[:2])
+    Navigator(route).step(drive.frames[0], 0)
+    assert asides == [False, False, True]
+
+
+def test_a_robot_that_moves_far_faster_than_told_goes_by_what_it_sees(route, drive):
     localiser, frames = Localiser(Survey(route, retrace.Model.shared())), drive.frames[:70:2]
     for index, rgb in enumerate(frames):
         aside = index > 12  # It is told to swerve, and the recording drives straight on.

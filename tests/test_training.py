@@ -105,6 +105,14 @@ def test_the_token_cache_finds_the_room_of_deleted_files(task, tmp_path):
     assert cache.room_bytes() == 10**9
 
 
+def test_a_large_batch_in_parts_gives_nearly_the_loss_of_the_whole(pool, monkeypatch):
+    batch, recipe = pool.draw(np.random.default_rng(0), 32), Recipe(device="cpu")
+    whole = Learner(recipe).step(batch, 0)
+    monkeypatch.setattr("retrace.training.learner.CPU_PICTURES", 16)
+    assert (learner := Learner(recipe))._parts(batch) == 2
+    assert learner.step(batch, 0) == pytest.approx(whole, rel=0.03)
+
+
 def test_a_task_done_twice_gives_the_same_shard(task, tmp_path):
     assert (
         collect(replace(task, shard=tmp_path / "b.shard")).read_bytes() == task.shard.read_bytes()

@@ -90,6 +90,9 @@ def _adapt_remotely(recipe: AdaptRecipe, out: Path, report: Report) -> Results:
     name = f"adapt-{digest(recipe.lasting())}"
     if not (out / SETTINGS_FILE).exists():
         refuse_full_folder(out)
+    else:
+        with claimed(out, {"remote_run": name}):  # Refuse another run's folder before starting.
+            pass
     run = trainer.start_adaptation(name, recipe)  # If it is refused, the folder stays as it was.
     with claimed(out, {"remote_run": name}):
         if run.state != trainer_pb2.RUN_STATE_SUCCEEDED:

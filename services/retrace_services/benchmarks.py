@@ -21,6 +21,7 @@ import numpy as np
 
 from retrace.benchmarks.measure import Job, MissingError, Reading, median_s, peak_mb, timed
 from retrace.benchmarks.tick import PASSES, Ticker
+from retrace.errors import RetraceError
 from retrace.evaluation.suite import plan_jobs
 from retrace.navigation.bundle import Bundle, write_bundle
 from retrace.navigation.navigator import State
@@ -192,6 +193,8 @@ def _null_workers(settings: Settings, count: int, client: Any) -> Iterator[None]
         process.start()
     try:
         while client.info("clients")["blocked_clients"] < count:
+            if not all(process.is_alive() for process in processes):
+                raise RetraceError("a null worker died; see if memory ran out")
             time.sleep(0.1)
         yield
     finally:

@@ -10,6 +10,7 @@ from contextlib import closing
 from unittest.mock import Mock
 
 import grpc
+import numpy as np
 import pytest
 import redis
 from grpc import StatusCode
@@ -20,11 +21,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 import retrace
 from retrace.errors import RetraceError, StateError, UnavailableError
 from retrace.navigation.bundle import Bundle
+from retrace.navigation.localiser import Motion
 from retrace.sim.scene import Camera
 from retrace_rpc import server, tasks, wire
 from retrace_rpc.channels import is_healthy, open_channel
 from retrace_rpc.clients.registry import RegistryClient
-from retrace_rpc.clients.robot import PlacesClient, RemoteNavigator
+from retrace_rpc.clients.robot import PlacesClient, RemoteLocaliser, RemoteNavigator
 from retrace_rpc.settings import METRICS_PORT, PORTS, Settings, split_address
 from retrace_rpc.tls import make_certificates, read_certificates
 from retrace_rpc.v1 import (
@@ -32,6 +34,7 @@ from retrace_rpc.v1 import (
     policy_pb2,
     policy_pb2_grpc,
     registry_pb2,
+    robot_pb2,
     rollout_pb2,
     trainer_pb2,
 )
@@ -197,6 +200,17 @@ def test_large_frames_give_the_same_steps_though_they_are_sent_on_smaller(stack,
         steps = [remote.step(rgb, index / 4) for index, rgb in enumerate(frames)]
     assert steps == retrace.replay(route, frames)
     assert steps[-1].speed_m_s > 0
+
+
+@pytest.mark.parametrize(("size", "sent"), [((720, 1280), (180, 320)), ((161, 1288), (161, 1288))])
+def test_places_is_sent_no_more_pixels_than_it_uses(size, sent, stack, monkeypatch):
+    shapes, fill = [], wire.fill_picture
+    monkeypatch.setattr(
+        wire, "fill_picture", lambda p, rgb: shapes.append(rgb.shape) or fill(p, rgb)
+    )
+    with closing(RemoteLocaliser(stack, robot_pb2.Journey(route="hall"))) as localiser:
+        localiser.update(np.zeros((*size, 3), np.uint8), Motion(np.zeros(3), 0.25))
+    assert shapes == [(*sent, 3)]
 
 
 def test_commands_expire_and_an_old_frame_commands_zero(stack, drive):

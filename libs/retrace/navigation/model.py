@@ -50,7 +50,7 @@ class Model:
     def __init__(self, model: PathLike | None = None, *, engine_cache: Path | None = None) -> None:
         """With `engine_cache` it prefers TensorRT, whose engines take minutes to build."""
         bundle = Bundle(model)
-        self.id, self.manifest = bundle.id, bundle.manifest
+        self.id, self.manifest, self._folder = bundle.id, bundle.manifest, bundle.folder
         graphs, providers = self.manifest.initialisers, providers_for(engine_cache, bundle.id)
         name, weights = "encoder.onnx", bundle.encoder_weights()
         # Only the encoder goes to TensorRT: it is most of the work, and has one shape.
@@ -75,8 +75,7 @@ class Model:
             weights = bundle.read(PLACES_FILE)
             self._heads["places"] = Graph(bundle, "places.onnx", weights, providers)
         if self.provider != TENSORRT:  # Which takes minutes, so its user chooses when.
-            with reading(bundle.folder, "its manifest does not fit its graphs; export it again"):
-                self.warm_up()
+            self.warm_up()
 
     @property
     def provider(self) -> str:
@@ -85,6 +84,10 @@ class Model:
 
     def warm_up(self) -> None:
         """Run every graph once, as the first run builds engines and can take very long."""
+        with reading(self._folder, "unless the device is at fault, export the model again"):
+            self._run_every_graph()
+
+    def _run_every_graph(self) -> None:
         rgb = np.zeros((90, 160, 3), np.uint8)
         tokens, hfov_rad = self.encode([rgb]), np.ones(1, np.float32)
         keyframes = tokens[:, None].repeat(len(self.manifest.window_m), axis=1)

@@ -69,13 +69,14 @@ class Navigator:
         start_frame: int | None = None,
         goal_frame: int | None = None,
         reverse: bool = False,
+        open_loop: bool = False,
         progress: bool = False,
     ) -> None:
         """`hfov_deg` is the live camera's, by default the route's.
 
         `start_frame` (a hint) and `goal_frame` index the taught recording. With `reverse` it
         drives home to the taught start. In place of a route it takes a localiser that is already
-        on one, such as a remote one.
+        on one, such as a remote one. With `open_loop` nothing obeys its commands, as in a replay.
         """
         self.robot = robot_profile(robot)
         self._model = model if isinstance(model, Model) else Model.shared(model)
@@ -85,7 +86,7 @@ class Navigator:
             route = localiser_on(read, start_frame, goal_frame, reverse=reverse)
         if not isinstance(route, Localising):
             raise RetraceError("pass a Route, from retrace.teach(...) or retrace.Route.load(...)")
-        self._localiser = route
+        self._localiser, self._open_loop = route, open_loop
         self._goal, self._search = Goal(route.length_m), _Search(self.robot)
         self._memory = self._model.initial_state(1)
         self._last = Step(State.SEARCHING, None, 0.0)
@@ -110,7 +111,8 @@ class Navigator:
         if fault := self._camera.fault(rgb, self._hold_last_command(dt_s), dt_s):
             self._last = Step(State.NO_CAMERA, self._last.taught_frame, 0.0, reason=fault)
             return self._last
-        motion = Motion(self._moved, dt_s, self._pilot.aside, self._blind_s > INTERRUPTED_S)
+        aside = self._pilot.aside and not self._open_loop
+        motion = Motion(self._moved, dt_s, aside, self._blind_s > INTERRUPTED_S)
         self._moved, self._blind_s = np.zeros(3), 0.0
         self._last = self._decide(self._localiser.update(rgb, motion), motion)
         return self._last

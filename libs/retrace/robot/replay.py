@@ -45,7 +45,7 @@ class Replay:
             self._frames = self._logged_frames(progress)
         else:
             frames, hfov_deg = open_recording(recording, topic=topic, progress=progress)
-            options = {"hfov_deg": hfov_deg} | options
+            options = {"hfov_deg": hfov_deg, "open_loop": True} | options
             self._frames = ((rgb, time_s, {}) for rgb, time_s in frames)
         self.navigator = Navigator(route, progress=progress, **options)
 

@@ -122,7 +122,7 @@ class Learner:
         return loss.masked_fill(~norm.isfinite(), math.nan)
 
     def _parts(self, batch: Batch | ClipBatch) -> int:
-        """A CPU takes a large batch in parts, as that stays in its cache."""
+        """A CPU takes a large batch in parts, as those stay in its cache. Each has equal weight."""
         if self._device != "cpu":
             return 1
         if isinstance(batch, Batch):

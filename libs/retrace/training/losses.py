@@ -116,7 +116,7 @@ def _rotated(a: Tensor, b: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _mean(values: Tensor, where: Tensor) -> Tensor:
-    """Over the whole batch: DDP averages over processes, so each divides by their mean count."""
+    """Over all shares: DDP averages over processes, so each divides by their mean count."""
     count, processes = where.sum(), 1
     if distributed.is_initialized():
         distributed.all_reduce(count)

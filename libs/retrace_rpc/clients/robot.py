@@ -5,6 +5,7 @@ from typing import Any
 
 from retrace.geometry import Array
 from retrace.navigation.localiser import Fix, Motion
+from retrace.navigation.model import VIEW_ASPECT
 from retrace.navigation.navigator import Step
 from retrace.routes import pictures
 from retrace.routes.route import Route
@@ -59,7 +60,7 @@ class RemoteLocaliser:
         }
         request = places_pb2.LocaliseRequest(tick=places_pb2.Tick(**values))
         if self._enough_px:  # The service would halve it too, after the cost of sending it.
-            rgb = pictures.halved(rgb, self._enough_px, pictures.MIN_SIDE_PX)
+            rgb = pictures.halved(rgb, self._enough_px, int(self._enough_px / VIEW_ASPECT))
         wire.fill_picture(request.tick.picture, rgb)
         return wire.unpack_fix(self._places.ask(request, TICK_S).fix)
 

@@ -1,8 +1,9 @@
 """A worker's simulator as a stand-in robot, and a whole repeat through the services."""
 
 import secrets
-from contextlib import closing
+from contextlib import closing, suppress
 
+from retrace.errors import RetraceError
 from retrace.evaluation.suite import Job, Result
 from retrace.evaluation.trial import Errand, run_trial
 from retrace.geometry import Array
@@ -58,5 +59,6 @@ def repeat_through_services(settings: Settings, job: Job, model: str = "") -> li
         with closing(RemoteNavigator(settings, name, simulated=True, model=model)) as navigator:
             trial = run_trial(robot, navigator.step, job.rules)
     finally:
-        places.delete(name)
+        with suppress(RetraceError):  # It must not hide the result, nor an earlier error.
+            places.delete(name)
     return [Result(scene_name(job.scene), job.indices[0], trial, robot.plan)]
