@@ -6,7 +6,7 @@ import retrace
 from retrace import Navigator, RetraceError
 from retrace.geometry import wrap
 from retrace.navigation.appearance import SHORTLIST, Appearance
-from retrace.navigation.localiser import Guide, Localiser, Motion
+from retrace.navigation.localiser import Fix, Guide, Localiser, Motion
 from retrace.navigation.model import Scan
 from retrace.navigation.pilot import Pilot
 from retrace.navigation.pursuit import Track
@@ -46,7 +46,8 @@ def test_a_search_of_many_keyframes_scores_the_best_as_a_full_one_does(route, dr
     model = retrace.Model.shared()
     taught = model.encode([route.picture(index) for index in range(len(route))])
     tokens = np.concatenate([taught, rng.permuted(taught.repeat(6, axis=0), axis=1), taught[:1]])
-    appearance, every = Appearance(tokens, model.manifest.token_grid), np.arange(len(tokens))
+    appearance = Appearance(tokens, Survey(route, model).negatives, model.manifest.token_grid)
+    every = np.arange(len(tokens))
     assert len(tokens) > 2 * SHORTLIST
     for pose in drive.poses[10::15]:
         (live,) = model.encode([drive.look(pose + np.array([0.05, 0.05, 0.15]))])
@@ -56,6 +57,37 @@ def test_a_search_of_many_keyframes_scores_the_best_as_a_full_one_does(route, dr
         assert quick.argmax() == full.argmax()
         assert quick[guess] == pytest.approx(full[guess], abs=1e-5)
         assert quick.max() == pytest.approx(full.max(), rel=1e-4)
+
+
+def test_appearance_makes_less_of_light_and_dark_changing_places(route, drive):
+    model = retrace.Model.shared()
+    survey, grid = Survey(route, model), model.manifest.token_grid
+    others = np.array([k for k in range(len(route)) if k not in survey.negatives])
+    negatives = model.encode([255 - route.picture(k) for k in others.tolist()])
+
+    def margin(known):
+        appearance = Appearance(survey.tokens, known, grid)
+        scores = np.array([appearance.scores(tokens, others, 0) for tokens in negatives])
+        return scores.diagonal().mean() / np.median(scores)
+
+    assert margin(survey.negatives) > 1.05 * margin({0: survey.tokens[0]})
+
+
+@pytest.mark.parametrize(("glimpses", "dwelt"), [(2, 2), (100, 4)])
+def test_a_search_dwells_on_a_glimpse_but_not_for_long(glimpses, dwelt, drive):
+    class Glimpsing:
+        length_m, reverse = 5.0, False
+        fixes = iter([Fix(None, 0.0)] * 10 + [Fix(7, 0.3, heading_rad=-0.1)] * glimpses)
+
+        def update(self, rgb, motion):
+            return next(self.fixes, Fix(None, 0.0))
+
+    navigator = Navigator(Glimpsing())
+    steps = [navigator.step(frame, tick / 4) for tick, frame in enumerate(drive.frames[:60])]
+    turns = np.sign([step.yaw_rate_rad_s for step in steps])
+    assert turns[5:20].tolist() == [1] * 5 + [-1] * dwelt + [1] * (10 - dwelt)
+    assert steps[-1].state == "lost"
+    assert not any(step.speed_m_s for step in steps)
 
 
 def test_a_replay_never_goes_by_its_own_commands_alone(route, drive, monkeypatch):
@@ -215,9 +247,14 @@ def test_bad_input_is_refused_and_does_no_harm(route, drive):
 
 
 @pytest.mark.parametrize(
-    ("taught", "live"), [("day_left", "day_right"), ("day_right", "night_right")]
+    ("taught", "live", "least"),
+    [
+        ("day_left", "day_right", 0.95),
+        ("day_right", "night_right", 0.95),
+        ("day_left", "night_right", 0.9),
+    ],
 )
-def test_real_photographs_localise_within_two_frames(taught, live, shared_data):
+def test_real_photographs_localise_within_two_frames(taught, live, least, shared_data):
     route = retrace.teach(shared_data / "gardens-point" / taught)
     assert len(route) == 200
-    assert share_located(retrace.replay(route, shared_data / "gardens-point" / live), 2) >= 0.95
+    assert share_located(retrace.replay(route, shared_data / "gardens-point" / live), 2) >= least

@@ -1,8 +1,9 @@
 """How alike two pictures look, with nothing learned: it holds up where simulation taught nothing.
 
 Tokens are centred on their picture's mean, which is mostly its light, and then centred and whitened
-by the route's own statistics, so that what the whole route shares counts for little. The score
-is their mean cosine under the best shift of the whole picture.
+by the route's own statistics, so that what the whole route shares counts for little. So does what
+changes when a keyframe is turned into its negative: by night, windows are bright and the sky dark.
+The score is the tokens' mean cosine under the best shift of the whole picture.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from retrace.geometry import Array
 
 SHIFT_COLUMNS = 3
 STATISTICS_KEYFRAMES = 200
-ADAPTING_M = 25.0
+ADAPTING_M = 12.0
 CHUNK = 64
 SHORTLIST = 96  # Of more keyframes, only so many with the likeliest gist are scored in full.
 _THREADS = ThreadpoolController()
@@ -30,13 +31,21 @@ def _one_thread() -> Iterator[None]:
 
 class Appearance:
     @_one_thread()
-    def __init__(self, keyframe_tokens: Array, grid: tuple[int, int], shift_rows: int = 1) -> None:
+    def __init__(
+        self,
+        keyframe_tokens: Array,
+        negatives: dict[int, Array],
+        grid: tuple[int, int],
+        shift_rows: int = 1,
+    ) -> None:
+        """`negatives` are the tokens of a few keyframes' negatives, by keyframe."""
         self._across = _shifts(grid[0], SHIFT_COLUMNS, 0.7)
         self._down = _shifts(grid[1], shift_rows, 0.4)
         sample = _centred(keyframe_tokens[:: 1 + len(keyframe_tokens) // STATISTICS_KEYFRAMES])
         self._mean = self._live_mean = sample.mean(0)
-        rows = (sample - self._mean).reshape(-1, sample.shape[-1])
-        covariance = rows.T @ rows / len(rows)
+        changes = np.stack([*negatives.values()]) - keyframe_tokens[[*negatives]].astype(np.float32)
+        varied, relit = _covariance(sample - self._mean), _covariance(_centred(changes))
+        covariance = (varied + relit * varied.trace() / (relit.trace() + 1)) / 2
         damping = (0.3 * covariance.diagonal().mean() + 1) * np.eye(len(covariance))
         self._metric = np.linalg.inv(covariance + damping).astype(np.float32)
         # Each keyframe ready to be multiplied, in 8 bits, with the size of its step.
@@ -101,6 +110,11 @@ def _centred(tokens: Array) -> Array:
     floats = tokens.astype(np.float32)
     floats -= np.full((1, tokens.shape[-2]), 1 / tokens.shape[-2], np.float32) @ floats
     return floats
+
+
+def _covariance(centred: Array) -> Array:
+    rows = centred.reshape(-1, centred.shape[-1])
+    return np.asarray(rows.T @ rows / len(rows))
 
 
 def _gists(pictures: Array) -> Array:

@@ -16,6 +16,7 @@ BIN_M = 0.04
 MARGIN_M = 1.0  # The filter runs on past both ends, as the robot can.
 BAND_M, BAND_KEYFRAMES = 1.0, 5  # Each way, whichever is longer.
 SCORED_IN_BAND = 16
+RECORDING_SLIP_M = 0.1  # More than a whole tick of driving.
 
 
 class Belief:
@@ -58,10 +59,7 @@ class Belief:
             self._chances += 1e-4 / len(self._chances)
         else:
             # What the last view of a sweep looked like says little of the next.
-            keeps = self._trust.plausible and not sweeping
-            self._chances += (0.002 if keeps else 0.1 + sweeping) * self._prior(
-                8 if sweeping else 40
-            )
+            self._chances += 1.1 * self._prior(8) if sweeping else 0.005 * self._prior()
         self._weigh(1.0)
 
     def keyframes_to_score(self) -> Array:
@@ -95,10 +93,12 @@ class Belief:
         self._weigh(likelihood)
 
     def learn_slip(self, advance_m: float, moved_m: float) -> None:
-        if self._trust.plausible and abs(advance_m) < JUMP_M:
-            self.slip_m += 0.25 * (advance_m - moved_m - self.slip_m)
-        else:
+        if not self._trust.plausible:
             self.slip_m = 0.0
+        elif abs(advance_m) < JUMP_M:
+            # A recording's pace is steadier than the estimate, once it is known.
+            rate = 0.08 if self._trust.held and self.slip_m > RECORDING_SLIP_M else 0.25
+            self.slip_m += rate * (advance_m - moved_m - self.slip_m)
 
     def _bins(self) -> Array:
         return self._bins_m[self._first_bin : self._first_bin + len(self._chances)]

@@ -80,7 +80,7 @@ class Localiser:
         self._survey, self._model, self._onward = survey, survey.model, -1 if reverse else 1
         self._window_m = self._onward * np.array(survey.model.manifest.window_m)
         grid = survey.model.manifest.token_grid
-        self._appearance = Appearance(survey.tokens, grid, shift_rows=1 + survey.by_phone)
+        self._appearance = Appearance(survey.tokens, survey.negatives, grid, 1 + survey.by_phone)
         self._trust, self._reckoner = Trust(), Reckoner()
         self._belief = Belief(survey.arcs_m, start_m, self._trust)
         self._obeys = True
@@ -108,10 +108,10 @@ class Localiser:
         guess = int(survey.arcs_m.searchsorted(belief.arc_m))
         scores = np.maximum(self._appearance.scores(tokens[0], scored, guess), 0.02)
         if not blank and not astray:
+            # A search's scores are low, and one poor frame must not undo a run of fair ones.
             # From another height it looks most like some one keyframe for metres on end.
-            belief.weigh_appearance(
-                scored, scores ** (0.3 if survey.by_phone and trust.held else 1)
-            )
+            tempered = scores ** (0.3 if survey.by_phone else 1) if trust.held else scores + 0.04
+            belief.weigh_appearance(scored, tempered)
         keyframes = window(survey.arcs_m, belief.arc_m, self._window_m)
         sight = self._model.match(tokens, survey.tokens[None, keyframes], survey.hfov_rad)
         turned_rad = astray * np.abs(wrap(survey.poses[keyframes, 2] - reckoner.pose[2])).min()

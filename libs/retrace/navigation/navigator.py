@@ -27,6 +27,7 @@ CLOCK_RESET_S = 5.0  # A time this far back is a clock that was set, and not an 
 LONG_GAP_S = 3.0  # Between frames. It counts as blindness, though no one called `miss`.
 INTERRUPTED_S = 0.6  # Blind for longer, it finds its place again before it moves.
 WAIT_BEFORE_SEARCH_S = 1.0
+DWELL_S = 1.0  # In all, on glimpses of the route. Any longer, and a look-alike would win trust.
 SEARCH_YAW_RATE_RAD_S = 0.6
 
 
@@ -137,7 +138,7 @@ class Navigator:
             self._goal.lose_sight()
             self._memory = self._model.initial_state(1)
             self._pilot.lose_sight(motion.moved)
-            if (yaw_rate := self._search.yaw_rate(dt_s, fix.heading_rad)) is None:
+            if (yaw_rate := self._search.yaw_rate(dt_s, fix)) is None:
                 return replace(step, state=State.LOST, reason="a whole turn showed nothing taught")
             step = replace(
                 step, state=State.SEARCHING, reason="the picture does not match the route"
@@ -175,23 +176,26 @@ class _Search:
 
     def __init__(self, robot: RobotProfile) -> None:
         self._yaw_rate = min(SEARCH_YAW_RATE_RAD_S, robot.max_yaw_rate_rad_s)
-        self._waited_s = self._turned_rad = 0.0
+        self._waited_s = self._dwelt_s = self._turned_rad = 0.0
         self._turning = False
 
-    def yaw_rate(self, dt_s: float, heading_rad: float) -> float | None:
-        """`heading_rad` is the way that the route is thought to face."""
-        self._waited_s += dt_s
+    def yaw_rate(self, dt_s: float, fix: Fix) -> float | None:
         self._turned_rad += self._turning * abs(self._yaw_rate) * dt_s
         if self._turned_rad >= 2 * math.pi:
             self._turning = False
             return None
-        if heading_rad and not self._turning:
-            self._yaw_rate = math.copysign(self._yaw_rate, heading_rad)
+        if fix.heading_rad and self._waited_s <= WAIT_BEFORE_SEARCH_S:
+            self._yaw_rate = math.copysign(self._yaw_rate, fix.heading_rad)
+        self._waited_s += dt_s
         self._turning = self._waited_s > WAIT_BEFORE_SEARCH_S
-        return self._yaw_rate * (1.0 if self._turning else min(1.0, 3 * abs(heading_rad)))
+        # The route matches well only when squarely faced, which a sweep is past in two frames.
+        if self._turning and fix.confidence > 0 and self._dwelt_s < DWELL_S:
+            self._dwelt_s, self._turning = self._dwelt_s + dt_s, False
+        facing = abs(self._yaw_rate) * min(max(3 * fix.heading_rad, -1.0), 1.0)
+        return self._yaw_rate if self._turning else facing
 
     def note_driving(self, distance_m: float, yaw_rate_rad_s: float) -> None:
         """Only driving on earns another look round, so that glimpses cannot keep it spinning."""
-        self._waited_s, self._turning = 0.0, False
+        self._waited_s, self._dwelt_s, self._turning = 0.0, 0.0, False
         self._turned_rad = max(0.0, self._turned_rad - 2 * math.pi * distance_m / 0.5)
         self._yaw_rate = math.copysign(self._yaw_rate, yaw_rate_rad_s)

@@ -20,6 +20,7 @@ STEP_LIMITS_M = (0.015, 1.0)
 ARC_SCALE = np.array([1, 1, ARC_M_PER_RAD])
 HOP = 4  # Keyframes are also matched this many apart.
 BATCH = 8
+NEGATIVES = 12  # Keyframes that are also encoded as grey negatives, for `Appearance`.
 T = TypeVar("T")
 RUN_ON_M = 100.0  # Past both ends of the route.
 _STRETCH_M = np.linspace(-0.8, 0.8, 161)
@@ -47,10 +48,15 @@ class Survey:
         self.by_phone = self.live_zoom > 1.25
         self.source_indices = np.array(route.source_indices, float)  # As np.interp wants them.
         self.blank = np.empty(len(route), bool)  # Or all but blank.
+        negated = np.linspace(0, len(route) - 1, NEGATIVES).astype(int).tolist()
+        self.negatives: dict[int, Array] = dict.fromkeys(negated, np.zeros(0))
 
         def read(batch: Array) -> tuple[Array, Array]:
             views = [model.view(route.picture(index), taught_zoom) for index in batch.tolist()]
             self.blank[batch] = [is_blank(small_grey(view), 3) for view in views]
+            for index, view in zip(batch.tolist(), views, strict=True):
+                if index in self.negatives:
+                    self.negatives[index] = model.encode_views([_negative(view)])[0]
             return batch, model.encode_views(views)
 
         for batch, tokens in _in_batches(read, len(route), "encoding the route", progress):
@@ -148,6 +154,10 @@ def _in_batches(work: Callable[[Array], T], count: int, doing: str, progress: bo
     batches = np.split(np.arange(count), range(BATCH, count, BATCH))
     results = ahead(work, batches, min(cv2.getNumThreads(), MAX_THREADS))
     return tqdm(results, doing, len(batches), delay=2, disable=not progress)
+
+
+def _negative(rgb: Array) -> Array:
+    return cv2.cvtColor(255 - cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
 
 
 def _agreed(steps: Array, hops: Array, usable: Array) -> Array:

@@ -15,7 +15,7 @@ HINTED_GAIN_BAR = 2.0  # Where the robot was expected to be.
 SEQUENCE_GAIN_BAR = 0.0  # Place after place has matched in order, which look-alikes do not.
 SUDDEN_FALL = 6.0  # From the recent evidence: the robot was carried off, or its view is hidden.
 STOP_BELOW = -3.0  # One frame this poor stops the robot, however much trust it has.
-PLAUSIBLE_FROM = -3.2  # Too little to drive on, but the guess is worth keeping and telling.
+PLAUSIBLE_FROM = -3.8  # Too little to drive on, but the guess is worth keeping and telling.
 STRIDE_M, JUMP_M = 0.25, 3.0
 
 
@@ -23,7 +23,7 @@ def weigh_evidence(near_logit: float, appearance_score: float, route_m: float) -
     """Above 0 this is more likely the place than not. Each judge covers the other's faults."""
     # A short route has too little variety for appearance, which is measured against it.
     variety = min(1.0, route_m / 3)
-    appearance = min(max(4 * math.log(appearance_score / 0.085), -2.5), 5)
+    appearance = min(max(4 * math.log(appearance_score / 0.095), -2.5), 5)
     return variety * appearance + (1 - 0.5 * variety) * min(max(near_logit - 4, -10), 6)
 
 
