@@ -23,7 +23,8 @@ from drives import Drive
 from retrace.geometry import advance
 from retrace.routes.pictures import to_jpeg
 from retrace.sim.scene import Camera
-from retrace_services.robot.ros import BEST_EFFORT, LATCHED, Bridge, ros_node
+from retrace_services.robot.ros import Bridge
+from retrace_services.robot.ros.node import BEST_EFFORT, LATCHED, ros_node
 
 CAMERA = Camera(100, width_px=256, height_px=144)
 FOCAL_PX = 128 / math.tan(math.radians(50))

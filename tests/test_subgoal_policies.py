@@ -133,7 +133,7 @@ def test_pictures_are_augmented_afresh_and_shared_among_samples_and_processes(ta
 @pytest.mark.parametrize(("optimiser", "augment"), [("muon", False), ("adamw", True)])
 def test_faint_learns(optimiser, augment, task, rng):
     learner, clips = Learner(tiny(optimiser=optimiser)), clips_of(task, augment=augment)
-    losses = [learner.step(clips.draw(rng, 16), 1e-3) for _ in range(60)]
+    losses = list(learner.steps([clips.draw(rng, 16) for _ in range(60)], [1e-3] * 60))
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
 
 
@@ -144,7 +144,7 @@ def test_a_batch_taken_in_parts_gives_the_gradient_of_the_whole(task, rng, monke
         learner = Learner(tiny())
         assert learner._parts(batch) == 16
         learner._parts = lambda _, parts=parts: parts
-        learner.step(batch, 0)
+        next(learner.steps([batch], [0]))
         gradients.append(learner.network.positions.grad.numpy())
     assert gradients[0] == pytest.approx(gradients[1], rel=1e-2, abs=1e-6)
 

@@ -107,10 +107,10 @@ def test_the_token_cache_finds_the_room_of_deleted_files(task, tmp_path):
 
 def test_a_large_batch_in_parts_gives_nearly_the_loss_of_the_whole(pool, monkeypatch):
     batch, recipe = pool.draw(np.random.default_rng(0), 32), Recipe(device="cpu")
-    whole = Learner(recipe).step(batch, 0)
+    (whole,) = Learner(recipe).steps([batch], [0])
     monkeypatch.setattr("retrace.training.learner.CPU_PICTURES", 16)
     assert (learner := Learner(recipe))._parts(batch) == 2
-    assert learner.step(batch, 0) == pytest.approx(whole, rel=0.03)
+    assert next(learner.steps([batch], [0])) == pytest.approx(whole, rel=0.03)
 
 
 def test_a_task_done_twice_gives_the_same_shard(task, tmp_path):
@@ -167,16 +167,16 @@ def test_the_loss_falls(device, pool, rng):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     learner = Learner(Recipe(device=device))
-    losses = [learner.step(pool.draw(rng, 8), 3e-3) for _ in range(60)]
+    losses = list(learner.steps([pool.draw(rng, 8) for _ in range(60)], [3e-3] * 60))
     assert np.mean(losses[-10:]) < 0.7 * np.mean(losses[:10])
 
 
 def test_loading_ahead_changes_no_loss_and_divergence_is_told(pool, rng):
     batches, learner = [pool.draw(rng, 2) for _ in range(4)], Learner(Recipe(device="cpu"))
-    singly = [learner.step(batch, 3e-3) for batch in batches]
+    singly = [next(learner.steps([batch], [3e-3])) for batch in batches]
     assert list(Learner(Recipe(device="cpu")).steps(batches, [3e-3] * 4)) == singly
     with pytest.raises(RetraceError, match="diverged"):
-        learner.step(batches[0]._replace(waypoints=batches[0].waypoints * np.nan), 3e-3)
+        next(learner.steps([batches[0]._replace(waypoints=batches[0].waypoints * np.nan)], [3e-3]))
 
 
 def test_a_run_that_is_killed_again_and_again_ends_as_one_that_was_not(tmp_path):

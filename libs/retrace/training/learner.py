@@ -89,10 +89,6 @@ class Learner:
                 raise RetraceError("training diverged; start again with a lower --learning-rate")
             yield from read
 
-    def step(self, batch: Batch | ClipBatch, learning_rate: float) -> float:
-        (loss,) = self.steps([batch], [learning_rate])
-        return loss
-
     def _load(self, batch: Batch | ClipBatch) -> list[dict[str, Tensor]]:
         """This process's share, in the parts that it is taken in."""
         group, parts = self.group, self._parts(batch)
