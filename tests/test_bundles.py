@@ -9,6 +9,7 @@ import torch
 
 import retrace
 from retrace import Model, RetraceError
+from retrace.models import export
 from retrace.models.encoder import Encoder
 from retrace.models.export import save_bundle
 from retrace.models.matcher import Network
@@ -53,6 +54,21 @@ def test_onnx_runtime_agrees_with_torch(tmp_path, rng):
         assert model.steer(sight, {})[0] == pytest.approx(
             network.policy(features).numpy(), abs=1e-4
         )
+
+
+def test_a_shipped_graph_is_used_again_only_if_its_network_is_unchanged(monkeypatch, tmp_path):
+    def changed(out):
+        graphs = Bundle(save_bundle(Network(), tmp_path / out))
+        return [n for n in graphs.manifest.initialisers if graphs.read(n) != Bundle().read(n)]
+
+    monkeypatch.setattr(export, "_matcher_graphs", export._matcher_graphs.__wrapped__)
+    with monkeypatch.context() as patch:
+        patch.delattr(export, "exported")
+        assert changed("same") == []
+    monkeypatch.setattr("retrace.models.matcher.WAYPOINT_UNIT", 0.101)
+    assert changed("other unit") == ["policy.onnx"]
+    monkeypatch.setattr("retrace.models.matcher.FEATURES", 70)
+    assert changed("other shape") == ["policy.onnx"]
 
 
 def test_the_shipped_model_holds_only_our_own_weights():

@@ -143,7 +143,7 @@ def test_a_route_of_ten_thousand_keyframes_is_followed(route, drive, elsewhere, 
     long = retrace.Route(route.camera, indices[-1] + 1, indices, [*filler, *route.jpegs])
     # The filler repeats, so each of its pictures and matches need be worked out only once.
     model = Model()
-    for name in ("encode", "match"):
+    for name in ("encode_views", "match"):
         monkeypatch.setattr(model, name, remembering(getattr(model, name)))
     steps = retrace.replay(long, drive.frames + drive.frames[-1:] * 3, model=model)
     assert steps[40].taught_frame == pytest.approx(len(filler) + 40, abs=2)

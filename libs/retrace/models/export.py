@@ -7,7 +7,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from retrace.errors import RetraceError, describe
 from retrace.files import PathLike
@@ -16,10 +16,11 @@ from retrace.models.design import Design, PlacesName
 from retrace.models.quantise import quantised
 from retrace.models.streaming import Ranging, Steering
 from retrace.models.subgoal import FRAMES, SubgoalPolicy
-from retrace.models.tracing import Graph, exported, traced
+from retrace.models.tracing import Graph, computes, exported, traced
 from retrace.navigation.bundle import (
     ENCODER_FILE,
     PLACES_FILE,
+    SHIPPED,
     WEIGHTS_FILE,
     Bundle,
     Manifest,
@@ -137,29 +138,34 @@ def _places_graph(name: PlacesName, picture_px: tuple[int, int]) -> Graph:
 
 @functools.cache
 def _matcher_graphs() -> dict[str, Graph]:
-    count = len(matcher.WINDOW_M)
-    pairs = {
-        "tokens": torch.zeros(2, matcher.TOKENS, encoder.WIDTH, dtype=torch.int8),
-        "keyframe_tokens": torch.zeros(2, count, matcher.TOKENS, encoder.WIDTH, dtype=torch.int8),
-        "hfov_rad": torch.ones(2),
-    }
-    features = {"features": torch.zeros(2, count, matcher.FEATURES)}
-    view = {name: pairs[name] for name in ("tokens", "hfov_rad")}
-    view["likeness"] = torch.zeros(2, count, matcher.TOKENS)
-    graph = exported(encoder.Encoder(), "", _pictures(MANIFEST.picture_px), ["tokens"])
+    """Exporting takes many seconds, so a shipped graph serves unless its network was edited."""
+    shipped, count = Bundle(SHIPPED), len(matcher.WINDOW_M)
+
+    def graph(name: str, module: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> Graph:
+        prefix, file = "" if name == "encoder" else f"{name}.", f"{name}.onnx"
+        known = Graph(shipped.read(file), shipped.manifest.initialisers[file])
+        call = module.eval(), prefix, inputs, outputs
+        return known if computes(known, *call) else exported(*call)
+
+    tokens = torch.randint(-64, 64, (2, 1 + count, matcher.TOKENS, encoder.WIDTH), dtype=torch.int8)
+    live, lens = {"tokens": tokens[:, 0].clone()}, {"hfov_rad": torch.tensor([1.2, 1.9])}
+    pairs = live | {"keyframe_tokens": tokens[:, 1:].clone()} | lens
+    view = live | lens | {"likeness": torch.rand(2, count, matcher.TOKENS)}
+    features = {"features": torch.randn(2, count, matcher.FEATURES)}
+    floats = graph("encoder", encoder.Encoder(), _pictures(MANIFEST.picture_px), ["tokens"])
     lookout = matcher.Lookout(matcher.Surfaces())
     return {
-        "encoder.onnx": graph,
-        "encoder-int8.onnx": Graph(quantised(graph.data), graph.weights),
-        "lookout.onnx": exported(lookout, "lookout.", view, ["ranges", "new"]),
-        "matcher.onnx": exported(matcher.Matcher(), "matcher.", pairs, MATCHER_OUTPUTS),
-        "policy.onnx": exported(matcher.Policy(), "policy.", features, ["waypoints"]),
+        "encoder.onnx": floats,
+        "encoder-int8.onnx": Graph(quantised(floats.data), floats.weights),
+        "lookout.onnx": graph("lookout", lookout, view, ["ranges", "new"]),
+        "matcher.onnx": graph("matcher", matcher.Matcher(), pairs, MATCHER_OUTPUTS),
+        "policy.onnx": graph("policy", matcher.Policy(), features, ["waypoints"]),
     }
 
 
 def _pictures(picture_px: tuple[int, int]) -> dict[str, Tensor]:
     width, height = picture_px
-    return {"pictures": torch.zeros(2, height, width, 3, dtype=torch.uint8)}
+    return {"pictures": torch.randint(256, (2, height, width, 3), dtype=torch.uint8)}
 
 
 def _serialised(state: Mapping[str, Tensor]) -> bytes:

@@ -5,7 +5,9 @@ import logging
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
+import onnxruntime
 import torch
 from torch import Tensor, nn
 
@@ -78,6 +80,32 @@ def traced(module: nn.Module, inputs: dict[str, Tensor], outputs: list[str]) -> 
             dims = [axis.dim_value for axis in kind.shape.dim]
             graph.initializer.add(name=given.name, data_type=kind.elem_type, dims=dims)
     return _without_weights(model, tuple(tensor.name for tensor in graph.initializer))
+
+
+def computes(
+    graph: Graph, module: nn.Module, prefix: str, inputs: dict[str, Tensor], outputs: list[str]
+) -> bool:
+    """Whether the graph gives what the module does. It disturbs the module's weights."""
+    with torch.no_grad():
+        for weight in module.parameters():  # One that starts at zero would hide its own use.
+            weight.add_(0.05 * torch.randn_like(weight))
+        wanted = module(**inputs)
+    arrays = {prefix + name: tensor.numpy() for name, tensor in module.state_dict().items()}
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        weights = [onnxruntime.OrtValue.ortvalue_from_numpy(arrays[key]) for key in graph.weights]
+        options.add_external_initializers(list(graph.weights), weights)
+        session = onnxruntime.InferenceSession(graph.data, options, ["CPUExecutionProvider"])
+        given = session.run(outputs, {name: tensor.numpy() for name, tensor in inputs.items()})
+    except Exception:  # Another name or shape. ONNX Runtime's errors have no common base.
+        return False
+    pairs = zip(given, wanted if isinstance(wanted, tuple) else [wanted], strict=True)
+    return all(
+        ours.shape == theirs.shape
+        and np.abs(ours - theirs.double().numpy()).mean() <= 1e-4 * np.abs(ours).mean()
+        for ours, theirs in pairs
+    )
 
 
 def _free_axes(name: str) -> dict[int, str]:
